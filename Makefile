@@ -1,0 +1,24 @@
+PYTHON ?= python3
+CUDA ?= cu13
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/ready
+	$(BIN)/python kernels/gray_scott.py
+
+test: .venv/ready
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/ready
+	$(BIN)/python -m pytest bench
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -e '.[$(CUDA),plot,test,lint]'
+	touch $@

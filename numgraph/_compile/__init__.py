@@ -1,0 +1,1 @@
+"""From a Numba kernel to a cubin: IR, generated entries, nvJitLink and the cache."""

@@ -1,0 +1,1 @@
+"""Every use of Numba's internals. Nothing outside this package imports them."""

@@ -1,0 +1,177 @@
+"""`ng.compile`, `ng.link` and what they return."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from numgraph import _checks as check
+from numgraph._compile import linker
+from numgraph._compile._numba import typesystem
+from numgraph._compile.code import Code, Options, build_code
+from numgraph._compile.entry import build_entry, link_entry
+from numgraph._compile.form import TYPES, Form, Instruction
+from numgraph._compile.pieces import Piece, read_pieces
+from numgraph._errors import DeviceError
+
+_KIND_OF_TYPE = {type_: kind for kind, type_ in TYPES.items()}
+
+
+def plain_form(code: Code) -> Form:
+    """Describe the entry that takes Numba's own parameters and compiles nothing in."""
+    words = (*(_KIND_OF_TYPE[type_] for type_ in code.parameters), *["ptr"] * len(code.captured))
+    instructions = [Instruction("word", kind, data=n) for n, kind in enumerate(words)]
+    return Form(code, (*instructions, Instruction("call", "i4", tuple(range(len(words))))), words)
+
+
+def _text(output: linker.Output) -> str:
+    return output.data.rstrip(b"\0").decode()
+
+
+def _arch_or_current(arch: Any) -> str:
+    if arch is not None:
+        return linker.check_arch(arch)
+    from numgraph._cuda.device import open_cuda
+
+    try:
+        return open_cuda(None).arch
+    except DeviceError as error:
+        raise DeviceError(f"{error}. To compile with no GPU, name an architecture: arch='sm_90'") from None
+
+
+class Kernel:
+    """A kernel, compiled and linked for one signature. `ng.compile` makes it; it can be pickled.
+
+    Attributes
+    ----------
+    name : str
+        The Python function's name.
+    signature : tuple
+        The Numba type of each argument.
+    arch : str
+        The architecture of `cubin`.
+    cubin : bytes
+        Machine code with Numba's own parameter list. A graph links the kernel again, with its
+        shapes and launch dimensions as constants.
+    symbol : str
+        The kernel's name inside `cubin`.
+    registers : int
+        Registers for each thread.
+    shared_memory : int
+        Bytes of static shared memory that the kernel declares for each block.
+    """
+
+    def __init__(self, code: Code, arch: str) -> None:
+        if not isinstance(code, Code):
+            raise TypeError("a Kernel is made by ng.compile(func, signature)")
+        self._code = code
+        self.name, self.signature, self.arch = code.name, code.signature, arch
+        binary = build_entry(plain_form(code), arch)
+        self.cubin, self.symbol = binary.cubin, binary.symbol
+        self.registers = binary.registers
+        self.shared_memory = code.static_shared
+
+    @functools.cached_property
+    def ptx(self) -> str:
+        """The PTX after link-time optimization."""
+        return _text(link_entry(plain_form(self._code), self.arch, "ptx"))
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}({', '.join(map(str, self.signature))}) for {self.arch}>"
+
+
+def compile(func: Any, signature: Any, *, arch: str | None = None, link: Any = (), **options: Any) -> Kernel:
+    """Compile a kernel to LTO-IR and link it into a cubin.
+
+    Parameters
+    ----------
+    func : @cuda.jit kernel or function
+        The decorator's options hold unless `options` overrides them.
+    signature : str, tuple of Numba types, or Numba signature
+        The types of the arguments.
+    arch : str, optional
+        Such as "sm_90". With it no GPU is needed; without it the current GPU's is used.
+    link : sequence
+        More device code: anything that `ng.link` takes.
+    **options
+        `fastmath`, `debug`, `opt`, `lineinfo`, `lto`, `max_registers`, `launch_bounds` and
+        `shared_memory_carveout`, as for `cuda.jit`.
+
+    Examples
+    --------
+    >>> ng.compile(diffuse, "void(float64[::1], float64[::1], float64)", arch="sm_90").registers
+    """
+    source = typesystem.source_of(func, options)
+    argtypes = typesystem.read_signature(signature)
+    if not isinstance(link, list | tuple):
+        raise TypeError(f"link must be a list of inputs, not {check.shown(link)}")
+    if source.declared and argtypes not in source.declared:
+        raise TypeError(
+            f"kernel {func.__name__!r} is declared for {list(source.declared)}, not for {argtypes}"
+        )
+    source = source._replace(link=(*source.link, *link))
+    arch = _arch_or_current(arch)
+    return Kernel(build_code(source, argtypes), arch)
+
+
+class Linked:
+    """The result of `ng.link`. It can be pickled, and can be an input of another link.
+
+    Attributes
+    ----------
+    kind : {"cubin", "ltoir"}
+        An incremental link is LTO-IR.
+    code : bytes
+        The linked code. Of an incremental link, only the inputs that were C++ or LTO-IR.
+    arch : str
+        The architecture that it was linked for.
+    log : str
+        The linker's report.
+    """
+
+    def __init__(self, pieces: list[Piece], arch: str, kind: str) -> None:
+        self._inputs, self.arch, self.kind = pieces, arch, kind
+        # Machine code and PTX cannot become LTO-IR, so they wait beside it for the final link.
+        later = [piece for piece in pieces if kind == "ltoir" and piece.kind not in ("cu", "ltoir")]
+        now = [piece for piece in pieces if piece not in later]
+        if not now:
+            raise ValueError(
+                "an incremental link stays LTO-IR, so it needs CUDA C++ or LTO-IR among its inputs"
+            )
+        self.code, self.log = linker.link("the inputs", [], now, arch, Options(), kind)
+        self._pieces = [Piece(kind, "<link>", self.code), *later]
+
+    @property
+    def cubin(self) -> bytes:
+        """The machine code of a complete link."""
+        if self.kind != "cubin":
+            raise AttributeError("an incremental link is LTO-IR; pass it to ng.link again to get a cubin")
+        return self.code
+
+    @functools.cached_property
+    def ptx(self) -> str:
+        """The PTX after link-time optimization."""
+        return _text(linker.link("the inputs", [], self._inputs, self.arch, Options(), "ptx"))
+
+    def __repr__(self) -> str:
+        return f"<Linked {self.kind} of {len(self.code)} bytes for {self.arch}>"
+
+
+def link(*inputs: Any, arch: str | None = None, incremental: bool = False) -> Linked:
+    """Link device code with link-time optimization.
+
+    Parameters
+    ----------
+    *inputs
+        CUDA C++ or PTX as text; LTO-IR, cubins, fatbins, objects or archives as bytes; paths to
+        any of these; Numba's `CUSource` and its kin; `cuda.core.ObjectCode`; earlier links.
+    arch : str, optional
+        As for `ng.compile`.
+    incremental : bool
+        Allow undefined symbols and keep the result as LTO-IR, so that a later link can still
+        inline from it. This needs nvJitLink 13.3.
+    """
+    if not inputs:
+        raise TypeError("link needs at least one input")
+    kind = "ltoir" if check.flag(incremental, "incremental") else "cubin"
+    return Linked(read_pieces(inputs), _arch_or_current(arch), kind)

@@ -1,0 +1,80 @@
+"""Device code to link, read from whatever form the user has it in."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numgraph import _checks as check
+from numgraph._compile._numba import toolkit
+
+_SUFFIXES = {
+    ".cu": "cu",
+    ".ptx": "ptx",
+    ".ltoir": "ltoir",
+    ".cubin": "cubin",
+    ".fatbin": "fatbin",
+    ".o": "object",
+    ".a": "library",
+}
+_MAGIC = {b"\xed\x43\x4e\x7f": "ltoir", b"\x50\xed\x55\xba": "fatbin", b"!<ar": "library"}
+_ELF_MACHINE_CUDA = (190).to_bytes(2, "little")
+
+
+@dataclass(frozen=True, order=True)
+class Piece:
+    """One input of the linker."""
+
+    kind: str
+    name: str
+    data: bytes = field(repr=False)
+    #: Numba's own support code, which reads no index register.
+    builtin: bool = False
+
+
+def _kind_of(data: bytes) -> str:
+    if data.startswith(b"\x7fELF"):
+        return "cubin" if data[18:20] == _ELF_MACHINE_CUDA else "object"
+    if data[:4] in _MAGIC:
+        return _MAGIC[data[:4]]
+    if re.search(rb"^\s*\.version\s+\d", data, re.M):
+        return "ptx"
+    if b"\0" in data or not data.strip():
+        raise ValueError("these bytes are not CUDA C++, PTX, LTO-IR, a cubin, an object or an archive")
+    return "cu"
+
+
+def _read_file(path: Path) -> Piece:
+    if path.suffix not in _SUFFIXES:
+        raise ValueError(f"cannot link {str(path)!r}: a file's name must end in {check.listed(_SUFFIXES)}")
+    try:
+        return Piece(
+            _SUFFIXES[path.suffix], str(path), path.read_bytes(), str(path) == toolkit.RESHAPE_SOURCE
+        )
+    except OSError as error:
+        raise ValueError(f"cannot link {str(path)!r}: {error.strerror}") from None
+
+
+def read_pieces(values: Iterable[Any]) -> list[Piece]:
+    """Read the inputs of a link, among which may be earlier links."""
+    return [piece for value in values for piece in getattr(value, "_pieces", None) or [read_piece(value)]]
+
+
+def read_piece(value: Any) -> Piece:
+    """Read a path, source text, bytes, a Numba `LinkableCode` or a cuda.core `ObjectCode`."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and not re.search(r"[\n;{]", value)):
+        return _read_file(Path(value))
+    if linkable := toolkit.read_linkable(value):
+        kind, name, data, builtin = linkable
+        return Piece(kind, name, data.encode() if isinstance(data, str) else bytes(data), builtin)
+    if type(value).__name__ == "ObjectCode":
+        return read_piece(value.code)
+    if isinstance(value, str | bytes | bytearray):
+        data = value.encode() if isinstance(value, str) else bytes(value)
+        kind = _kind_of(data)
+        return Piece(kind, f"<{kind}>", data)
+    raise TypeError(f"code to link must be a path, source text, bytes or a link, not {check.shown(value)}")

@@ -1,0 +1,77 @@
+"""The exceptions, and the place in the user's code that an error points to."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class Error(Exception):
+    """Base of every numgraph error that is not plain misuse (`TypeError`, `ValueError`)."""
+
+
+class CompileError(Error):
+    """A kernel could not be compiled or linked."""
+
+
+class GraphError(Error):
+    """A graph cannot be built as it is written."""
+
+
+class NoValueError(GraphError, TypeError):
+    """Python asked for a value that exists only while the graph runs."""
+
+
+class DeviceError(Error):
+    """A device is missing, refused a call, or met a fault while it ran."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The device has no room for an allocation."""
+
+
+class IndexFault(DeviceError, IndexError):
+    """An index was out of range during a run."""
+
+
+class ZeroDivisionFault(DeviceError, ZeroDivisionError):
+    """An expression divided an integer by zero during a run."""
+
+
+class OverflowFault(DeviceError, OverflowError):
+    """An integer in an expression did not fit its type during a run."""
+
+
+class Line(NamedTuple):
+    """A line of the user's source."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+def user_frame() -> FrameType:
+    """Return the innermost frame that is neither numgraph's nor Numba's."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or frame.f_globals.get("__name__", "").startswith(("numba.", "contextlib", "tqdm."))
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> Line:
+    frame = user_frame()
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def refusal(message: str, line: Line | None = None) -> GraphError:
+    """Return a `GraphError` that points at `line`, or else at the calling line of the user's code."""
+    return GraphError(f"{message}\n  at {line or user_line()}")
