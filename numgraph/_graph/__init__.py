@@ -1,0 +1,1 @@
+"""The description of a graph: arrays, expressions, nodes, edges and loops."""

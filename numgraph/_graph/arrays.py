@@ -1,0 +1,294 @@
+"""Arrays, and the memory that they view."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from numgraph import _checks as check
+from numgraph._errors import NoValueError, user_line
+from numgraph._graph import current
+from numgraph._graph.expr import Expr, whole_number
+
+if TYPE_CHECKING:
+    from numgraph._graph.graph import Graph
+    from numgraph._graph.nodes import Node
+
+
+@dataclass(eq=False)
+class Storage:
+    """A block of memory.
+
+    `kind` is "owned" (each executable has its own), "allocated" (by a node, during a run), or, for
+    the caller's memory, "host" or "device".
+    """
+
+    kind: str
+    nbytes: int
+    graph: Graph | None = None
+    #: The first contents as bytes; `None` means zeros.
+    initial: np.ndarray | None = None
+    #: Of random states: the seed and the first subsequence.
+    seeding: tuple[Expr, int] | None = None
+    #: Of the caller's memory: the object that keeps it alive.
+    owner: Any = None
+    writable: bool = True
+    name: str | None = None
+    #: Its place among the arrays that its graph has made.
+    ordinal: int = -1
+    #: Its place among all that this process has made.
+    serial: int = field(default_factory=itertools.count().__next__)
+    #: The shape, strides and dtype that it was made with.
+    layout: tuple[Any, ...] = ()
+    #: Of allocated memory: the nodes that allocate and free it.
+    life: dict[str, Node] = field(default_factory=dict)
+
+    @property
+    def foreign(self) -> bool:
+        return self.kind in ("host", "device")
+
+    @property
+    def space(self) -> Any:
+        """Addresses can be compared within one space. The caller's arrays may overlap one another."""
+        return self.kind if self.foreign else self
+
+    @property
+    def whole(self) -> Array:
+        return Array(self, 0, *self.layout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"graph": None, "life": {}}
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {id(self):#x}>"
+
+
+class Pick(NamedTuple):
+    """An index that is known only when the graph runs."""
+
+    position: Expr
+    size: int
+    stride: int
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def new_array(kind: str, shape: tuple[int, ...], dtype: np.dtype, order: str = "C", **details: Any) -> Array:
+    strides = (
+        c_strides(shape, dtype.itemsize) if order == "C" else c_strides(shape[::-1], dtype.itemsize)[::-1]
+    )
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes >= 2**62:
+        raise ValueError(f"an array of shape {shape} and dtype {dtype} is too large")
+    return Storage(kind, nbytes, layout=(shape, strides, dtype), **details).whole
+
+
+def array_of(data: np.ndarray, **details: Any) -> Array:
+    """Make an owned array that starts as a copy of `data`, in Fortran order if `data` is."""
+    order: Any = "F" if data.flags.f_contiguous and not data.flags.c_contiguous else "C"
+    initial = data.flatten(order).view(np.uint8)
+    return new_array("owned", data.shape, data.dtype, order, initial=initial, **details)
+
+
+class Array:
+    """An array in a graph. `Graph.array`, `zeros`, `bind` and `allocate` make one.
+
+    It has no contents until the graph is instantiated. Slices, `T`, `reshape`, `view` and record
+    fields give views. Indexing one element gives an expression, read at that point of the program.
+    Assignment, `a[i] = x`, adds a fill or a copy.
+    """
+
+    __slots__ = ("__weakref__", "address", "dtype", "picks", "shape", "storage", "strides")
+
+    def __init__(
+        self,
+        storage: Storage,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: np.dtype,
+        picks: tuple[Pick, ...] = (),
+    ) -> None:
+        self.storage, self.address, self.picks = storage, address, picks
+        self.shape, self.strides, self.dtype = shape, strides, dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def name(self) -> str | None:
+        """The name of the array that this one views."""
+        return self.storage.name
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for equal views of the same memory."""
+        return self.storage.space, self.address, self.form
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """All but where the array lies."""
+        return self.shape, self.strides, self.dtype, tuple((p.position.key, *p[1:]) for p in self.picks)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first address that the array can touch, and one past the last."""
+        if 0 in self.shape:
+            return self.address, self.address
+        low, high = self.address, self.address + self.dtype.itemsize
+        for size, stride in (*zip(self.shape, self.strides), *(pick[1:] for pick in self.picks)):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high
+
+    @property
+    def layout(self) -> str:
+        """Numba's letter for the strides: "C", "F" or "A"."""
+        for order, axes in (("C", range(self.ndim - 1, -1, -1)), ("F", range(self.ndim))):
+            expected = self.itemsize
+            for axis in axes:
+                if self.shape[axis] != 1 and self.strides[axis] != expected and 0 not in self.shape:
+                    break
+                expected *= self.shape[axis]
+            else:
+                return order
+        return "A"
+
+    def replace(self, **changes: Any) -> Array:
+        names = ("storage", "address", "shape", "strides", "dtype", "picks")
+        return Array(**{name: getattr(self, name) for name in names} | changes)
+
+    def _through_numpy(self, derive: Any, picks: tuple[Pick, ...] = ()) -> Array:
+        """Let NumPy derive a view from a stand-in whose memory is never touched."""
+        shadow = as_strided(np.empty(1, self.dtype), self.shape, self.strides)
+        view = derive(shadow)
+        moved = view.ctypes.data - shadow.ctypes.data if view.size else 0
+        return Array(
+            self.storage, self.address + moved, view.shape, view.strides, view.dtype, self.picks + picks
+        )
+
+    def select(self, index: Any) -> tuple[Array, bool]:
+        """Return the view that `index` names, and whether it names a single element."""
+        if isinstance(index, str):
+            if index not in (self.dtype.names or ()):
+                raise ValueError(check.unknown("field", index, self.dtype.names or ()))
+            view = self._through_numpy(lambda shadow: shadow[index])
+            return view, view.ndim == 0
+        items = list(index) if isinstance(index, tuple) else [index]
+        dots = any(item is Ellipsis for item in items)
+        consumed = sum(item is not None and item is not Ellipsis for item in items)
+        if consumed > self.ndim:
+            raise IndexError(f"{consumed} indices are too many for an array of shape {self.shape}")
+        axis, picks = 0, []
+        for n, item in enumerate(items):
+            if isinstance(item, Expr):
+                if self.shape[axis] == 0:
+                    raise IndexError(f"axis {axis} of {self} is empty, so every index is out of range")
+                picks.append(Pick(whole_number(item, "an index"), self.shape[axis], self.strides[axis]))
+                items[n] = 0
+            elif item is not None and item is not Ellipsis and not isinstance(item, slice):
+                check.integer(item, "an index that is no slice or expression")
+            axis += self.ndim - consumed if item is Ellipsis else item is not None
+        view = self._through_numpy(lambda shadow: shadow[tuple(items + [...] * (not dots))], tuple(picks))
+        return view, view.ndim == 0 and not dots
+
+    def _builder(self) -> Graph:
+        graph = current.current_graph() or self.storage.graph
+        assert graph is not None
+        return graph
+
+    def __getitem__(self, index: Any) -> Any:
+        view, single = self.select(index)
+        return self._builder()._read(view) if single and view.dtype.names is None else view
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._builder()._assign(self.select(index)[0], value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array with no dimensions has no length")
+        return self.shape[0]
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Array:
+        return self._through_numpy(lambda shadow: shadow.transpose(*axes))
+
+    def reshape(self, *shape: Any) -> Array:
+        """Return a view of another shape. A shape that would need a copy is a `ValueError`."""
+        sizes = check.integers(shape[0] if len(shape) == 1 else shape, "shape", -1)
+        return self._through_numpy(lambda shadow: shadow.reshape(sizes, copy=False))
+
+    def ravel(self) -> Array:
+        return self.reshape(-1)
+
+    def view(self, dtype: Any) -> Array:
+        """Return the same bytes as another dtype."""
+        return self._through_numpy(lambda shadow: shadow.view(check.element_type(dtype)))
+
+    def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
+        """Add a copy from another device array, as Numba's method of this name makes one."""
+        self._builder()._copy_to_device(self, ary)
+
+    def copy_to_host(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuse: use `Executable.read` after a run."""
+        raise NoValueError(
+            f"{self} has contents only while the graph runs. Read it with sim.read(array) after a run; "
+            f"keep a snapshot with g.copy; or look at it during a run with g.callback.\n  at {user_line()}"
+        )
+
+    __array__ = __bool__ = copy_to_host
+
+    def __repr__(self) -> str:
+        name = f" {self.name!r}" if self.name else ""
+        return f"<Array{name} {self.dtype} {self.shape}>"
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """Whether two arrays may share a byte. It is exact for strided views, unless that is costly."""
+    (a_low, a_high), (b_low, b_high) = a.span, b.span
+    if a.storage.space != b.storage.space or max(a_low, b_low) >= min(a_high, b_high):
+        return False
+    return bool(
+        np.may_share_memory(host_view(a, a.address + 2**40), host_view(b, b.address + 2**40), max_work=10_000)
+    )
+
+
+def bytes_at(address: int, nbytes: int, owner: Any = None) -> np.ndarray:
+    """View raw memory. The result keeps `owner` alive."""
+    interface = {"data": (address or 1, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def host_view(array: Array, address: int, owner: Any = None) -> np.ndarray:
+    """Lay `array` over memory at `address`. Indices that are picked at run time become leading axes."""
+    shape = (*(pick.size for pick in array.picks), *array.shape)
+    strides = (*(pick.stride for pick in array.picks), *array.strides)
+    low, high = array.span
+    memory = bytes_at(address + low - array.address, high - low, owner)
+    return np.ndarray(shape, array.dtype, memory, array.address - low, strides)

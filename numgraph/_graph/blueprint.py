@@ -1,0 +1,158 @@
+"""A graph frozen at one moment. Executables and sweeps are made from this, so later edits miss them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numgraph._errors import Line, refusal
+from numgraph._graph import ops
+from numgraph._graph.arrays import Array
+from numgraph._graph.expr import Expr, Origin, Param
+from numgraph._graph.order import Access, Tracker, accesses, in_order
+
+if TYPE_CHECKING:
+    from numgraph._graph.graph import Graph
+
+
+class Item(NamedTuple):
+    """A frozen node."""
+
+    serial: int
+    op: ops.Op
+    line: Line
+    name: str | None = None
+    bodies: tuple[Body, ...] = ()
+    #: The serials of predecessors that the user added, and of those that the user removed.
+    after: frozenset[int] = frozenset()
+    without: frozenset[int] = frozenset()
+    enabled: bool = True
+
+
+class Body(NamedTuple):
+    items: tuple[Item, ...]
+    #: In a branch: the selector's value that runs this body. `None` runs when no other does.
+    case: int | None = None
+
+
+def bodies_of(item: Item) -> tuple[Body, ...]:
+    return (item.op.child.body,) if isinstance(item.op, ops.Embed) else item.bodies
+
+
+def walk(*items: Item) -> Iterator[Item]:
+    """Yield the items and all that they hold, in program order."""
+    for item in items:
+        yield item
+        for body in bodies_of(item):
+            yield from walk(*body.items)
+
+
+def arrays_in(*items: Item) -> Iterator[tuple[Array, bool]]:
+    return (pair for item in walk(*items) for pair in item.op.arrays())
+
+
+def origins_in(*items: Item) -> set[Origin]:
+    return {origin for item in walk(*items) for expr in item.op.exprs() for origin in expr.origins}
+
+
+def _touched(item: Item) -> set[Access]:
+    return accesses(arrays_in(item), lifetime=isinstance(item.op, ops.Allocate | ops.Free))
+
+
+def predecessors(body: Body) -> dict[int, dict[int, None]]:
+    """Work out the edges of one body, by serial: those that memory implies, as the user has edited them."""
+    tracker: Tracker[int] = Tracker()
+    readers: dict[Origin, int] = {}
+    preds: dict[int, dict[int, None]] = {}
+    for item in body.items:
+        barrier = any(inner.op.barrier for inner in walk(item))
+        found = tracker.add(item.serial, _touched(item), barrier)
+        if readers:
+            found |= {readers[origin]: None for origin in origins_in(item) if origin in readers}
+        if isinstance(item.op, ops.Read):
+            readers[item.op.element.data] = item.serial
+        preds[item.serial] = {s: None for s in (*found, *sorted(item.after)) if s not in item.without}
+    return preds
+
+
+def sorted_items(body: Body) -> tuple[Item, ...]:
+    """Return the items in an order that respects every edge."""
+    if all(serial < item.serial for item in body.items for serial in item.after):
+        return body.items
+    by_serial = {item.serial: item for item in body.items}
+    order = in_order(list(by_serial), predecessors(body))
+    if order is None:
+        raise refusal("this would make a cycle: a node would have to run after itself")
+    return tuple(by_serial[serial] for serial in order)
+
+
+def map_items(body: Body, change: Callable[[Item], Item]) -> Body:
+    """Return `body` with `change` applied to every item, the innermost first."""
+
+    def visit(item: Item) -> Item:
+        if isinstance(item.op, ops.Embed):
+            child = item.op.child
+            item = item._replace(op=ops.Embed(child._replace(body=map_items(child.body, change))))
+        elif item.bodies:
+            item = item._replace(bodies=tuple(map_items(inner, change) for inner in item.bodies))
+        return change(item)
+
+    return body._replace(items=tuple(map(visit, body.items)))
+
+
+class Blueprint(NamedTuple):
+    body: Body
+    params: dict[str, Param]
+    named: dict[str, Array]
+    #: The graph itself, then those that it embeds.
+    graphs: tuple[Graph, ...]
+
+    @property
+    def graph(self) -> Graph:
+        return self.graphs[0]
+
+    def exprs(self) -> Iterator[tuple[Expr, Any]]:
+        return ((expr, item.line) for item in walk(*self.body.items) for expr in item.op.exprs())
+
+    def check_complete(self) -> None:
+        """Refuse arrays and parameters of a graph that is no part of this one."""
+        for item in walk(*self.body.items):
+            for array, _ in item.op.arrays():
+                if not array.storage.foreign and array.storage.graph not in (None, *self.graphs):
+                    raise refusal(
+                        f"{array} belongs to another graph, which this one does not embed", item.line
+                    )
+        for expr, line in self.exprs():
+            for name, param in expr.params.items():
+                if not any(graph._params.get(name) is param for graph in self.graphs):
+                    raise refusal(
+                        f"parameter {name!r} belongs to another graph, which this one does not embed", line
+                    )
+
+
+def assemble(graph: Graph, body: Body) -> Blueprint:
+    """Gather the names of a graph and of its children. A parameter's name means one parameter in all."""
+    params, named, graphs = dict(graph._params), dict(graph._named), [graph]
+    for item in walk(*body.items):
+        if isinstance(item.op, ops.Embed):
+            child = item.op.child
+            graphs += [inner for inner in child.graphs if inner not in graphs]
+            for name, param in child.params.items():
+                known = params.setdefault(name, param)
+                defaults_differ = (
+                    known.default.tobytes() != param.default.tobytes() and name not in graph._params
+                )
+                if known.key != param.key or defaults_differ:
+                    raise refusal(
+                        f"parameter {name!r} is {known.default!r} in one graph and {param.default!r} in another "
+                        "that is embedded; give them one type and declare it in the parent, or rename one",
+                        item.line,
+                    )
+            for name, array in child.named.items():
+                if named.setdefault(name, array).key != array.key:
+                    raise refusal(
+                        f"an embedded graph has another array named {name!r}; rename one", item.line
+                    )
+    for name in params.keys() & named.keys():
+        raise refusal(f"{name!r} names both a parameter and an array; rename one")
+    return Blueprint(body, params, named, tuple(graphs))

@@ -1,0 +1,111 @@
+"""The bodies of `when`, `otherwise` and `switch`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any
+
+from numgraph import _checks as check
+from numgraph._errors import refusal, user_frame
+from numgraph._graph import frames
+from numgraph._graph.expr import Expr
+from numgraph._graph.loops import Container
+from numgraph._graph.nodes import Node
+
+
+@contextmanager
+def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
+    """Collect one body. If it fails, the node is left without it."""
+    graph, watched = node._graph, [frame]
+    before = frames.snapshot(watched)
+    scope = node._open(case)
+    try:
+        yield
+        graph._check_sound()
+        if graph._scope is not scope:
+            raise refusal("a loop inside this branch was left open", node._line)
+        # In a loop's later passes, the body's own variables already hold values from the pass before.
+        if scope.model is None:
+            _check_unchanged(node, before, frames.snapshot(watched), frame)
+        node._scopes.append(scope)
+    except BaseException:
+        for inner in scope.nodes:
+            inner._retire()
+        raise
+    finally:
+        graph._scope = node._scope
+        graph._version += 1
+
+
+def _check_unchanged(node: Node, before: frames.Snapshot, after: frames.Snapshot, frame: FrameType) -> None:
+    outside = list(node._scope.chain())
+    for path, _, new in frames.changes(before, after):
+        local = isinstance(new.value, Expr) and any(
+            origin.scope not in outside for origin in new.value.origins
+        )
+        if not local and path not in frames.loop_variables(frame.f_code):
+            fix = (
+                "Exchange contents with g.swap" if new.array is not None else "Keep it in a one-element array"
+            )
+            raise refusal(
+                f"`{path}` is set inside a branch, but Python sets it whether or not the device takes the "
+                f"branch. {fix}, or give the variable inside the branch a name of its own.",
+                node._line,
+            )
+
+
+class WhenNode(Container):
+    """The node of `Graph.when` and `Graph.otherwise`. Enter it to write the body."""
+
+    _entered: tuple[Container, AbstractContextManager[None]]
+
+    def __enter__(self) -> WhenNode:
+        node = self._begin()
+        self._entered = node, _arm(node, None if node._scopes else 1, user_frame())
+        self._entered[1].__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        node, arm = vars(self).pop("_entered")
+        try:
+            arm.__exit__(*exception)
+        finally:
+            if not node._scopes:
+                node._abandon()
+
+
+class SwitchNode(Container):
+    """The node of `Graph.switch`. Enter it, and then each of its cases."""
+
+    _entered: Container | None = None
+
+    def __enter__(self) -> SwitchNode:
+        node = self._entered = self._begin()
+        self._graph._between_cases.append(node._scope)
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        node, self._entered = self._entered, None
+        assert node is not None
+        self._graph._between_cases.pop()
+        node._pending = None
+        if kind is not None:
+            node._abandon()
+
+    def case(self, value: int) -> AbstractContextManager[None]:
+        """Begin the body that runs when the selector equals `value`."""
+        return self._case(check.integer(value, "a case"))
+
+    def default(self) -> AbstractContextManager[None]:
+        """Begin the body that runs when no case does."""
+        return self._case(None)
+
+    def _case(self, value: int | None) -> AbstractContextManager[None]:
+        node = self._entered
+        if node is None or self._graph._scope is not node._scope:
+            raise refusal("a case must be written directly inside its `with g.switch(...)` block")
+        if any(scope.case == value for scope in node._scopes):
+            raise refusal(f"this switch already has {'a default' if value is None else f'case {value}'}")
+        return _arm(node, value, user_frame())

@@ -1,0 +1,195 @@
+"""The bookkeeping behind `Graph`: where a node goes, and what must hold when it is added."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+
+from numgraph import _checks as check
+from numgraph._errors import Line, refusal
+from numgraph._graph import make, ops
+from numgraph._graph.arrays import Array, Storage, array_of, overlap
+from numgraph._graph.blueprint import Blueprint, arrays_in, assemble
+from numgraph._graph.current import recording
+from numgraph._graph.expr import Expr, Origin, Param, is_scalar
+from numgraph._graph.foreign import as_array, checksum, host_copy, require_array
+from numgraph._graph.loops import Container
+from numgraph._graph.nodes import Node, Scope, next_serial, require_node
+
+if TYPE_CHECKING:
+    from numgraph._graph.graph import Graph
+
+N = TypeVar("N", bound=Node)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._top = self._scope = Scope()
+        self._params: dict[str, Param] = {}
+        self._named: dict[str, Array] = {}
+        self._constants: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
+        self._arrays_made = 0
+        #: Counts changes, so that edges are worked out again only after one.
+        self._version = 0
+        self._has_backward_edges = False
+        #: Scopes in which a switch is open, and only its cases may be written.
+        self._between_cases: list[Scope] = []
+        #: Why the graph can never be completed, once a loop has been left early.
+        self._fault: tuple[str, Line] | None = None
+        #: While recording: each NumPy array that a node uses, with the checksum that it had then.
+        self._host_arrays: dict[Any, tuple[np.ndarray, int, Line]] = {}
+
+    @property
+    def _self(self) -> Graph:
+        return cast("Graph", self)
+
+    def _check_sound(self) -> None:
+        if self._fault is not None:
+            raise refusal(*self._fault)
+
+    def _check_new_name(self, name: Any, optional: bool = True) -> None:
+        if name is None and optional:
+            return
+        if check.text(name, "name") in self._params or name in self._named:
+            raise ValueError(f"the graph already has a parameter or an array named {name!r}")
+
+    def _check_outside_loops(self, what: str) -> None:
+        self._check_sound()
+        if any(scope.owner and scope.owner.kind == "loop" for scope in self._scope.chain()):
+            raise refusal(f"{what} inside a loop would make a new one in each pass; make it before the loop")
+
+    def _adopt(self, array: Array, name: str | None) -> Array:
+        storage = array.storage
+        storage.graph, storage.name, storage.ordinal = self._self, name, self._arrays_made
+        self._arrays_made += 1
+        if name is not None:
+            self._named[name] = array
+        return array
+
+    def _add(self, op: ops.Op, after: Any = (), name: Any = None, cls: type[N] = Node) -> N:  # type: ignore[assignment]
+        """Append a node. In a loop's later passes, return the node that the first pass made."""
+        self._check_sound()
+        scope = self._scope
+        if scope in self._between_cases:
+            raise refusal("inside `with g.switch(...) as s:`, all work must be inside a `with s.case(k):`")
+        node = cls(self._self, scope, op, None if name is None else check.text(name, "name"))
+        node._checked(op)
+        edges = [self._edge(pred, node) for pred in self._nodes_in(after)]
+        self._watch_host_arrays(node)
+        for first, second in filter(None, edges):
+            second._after |= {first._serial}
+        if scope.model is not None and len(scope.nodes) < len(scope.model.nodes):
+            twin = scope.model.nodes[len(scope.nodes)]
+            node._twin = (twin._twin or twin) if type(twin) is cls else None
+        scope.nodes.append(node)
+        self._version += 1
+        public = cast(N, node._twin or node)
+        if isinstance(public, Container):
+            public._pending = cast(Container, node)
+        return public
+
+    def _nodes_in(self, after: Any) -> list[Node]:
+        if isinstance(after, Node) or after is None:
+            after = [] if after is None else [after]
+        if isinstance(after, str) or not hasattr(after, "__iter__"):
+            raise TypeError(f"after must be a node or a sequence of nodes, not {check.shown(after)}")
+        return [require_node(node, self._self, "each entry of after") for node in after]
+
+    def _edge(self, pred: Node, node: Node) -> tuple[Node, Node] | None:
+        """Lift both ends, through the loops and branches around them, to the scope that they share."""
+        holders = {holder._scope: holder for holder in _holders(pred)}
+        for second in _holders(node):
+            first = holders.get(second._scope) or next(
+                (holders[m] for m in _models(second._scope) if m in holders), None
+            )
+            if first is not None:
+                # Other arms of the same branch never run in the same pass.
+                return None if first is (second._twin or second) else (first, second)
+        return None
+
+    def _watch_host_arrays(self, node: Node) -> None:
+        if self._self not in recording.graphs:
+            return
+        for array, _ in node._op.arrays():
+            if array.storage.kind == "host":
+                data = array.storage.owner
+                key = data.ctypes.data, data.shape, data.strides
+                if key in self._host_arrays:
+                    self._check_host_array(*self._host_arrays[key])
+                else:
+                    self._host_arrays[key] = data, checksum(data), node._line
+
+    def _check_host_array(self, data: np.ndarray, before: int, line: Line) -> None:
+        if checksum(data) != before:
+            raise refusal(
+                f"the NumPy array that is used at {line} was changed afterwards, but the graph reads it only "
+                "when it runs, so both uses would see the new contents. Write it through the graph: "
+                "a = g.bind(array); a[i] = x."
+            )
+
+    def _read(self, view: Array) -> Expr:
+        if view.dtype.kind not in "biufcmM":
+            raise TypeError(f"an element of {view.dtype} cannot be part of an expression")
+        element = Expr("element", (), view.dtype, data=Origin("element", self._scope, next_serial()))
+        self._add(ops.Read(view, element))
+        return element
+
+    def _assign(self, dst: Array, value: Any) -> None:
+        """Add `dst[...] = value`. Host data is taken as it is now."""
+        array = as_array(value)
+        if isinstance(value, Array) or (array is not None and array.storage.kind == "device"):
+            self._add(make.copy(dst, array))
+        elif is_scalar(value) or (dst.dtype.kind not in "biufc" and not isinstance(value, list | np.ndarray)):
+            self._add(make.fill(dst, value))
+        else:
+            data = value if dst.dtype.names else host_copy(value, "the value")
+            self._add(make.copy(dst, self._constant(make.converted(data, dst.dtype, "the value"))))
+
+    def _constant(self, data: np.ndarray) -> Array:
+        """Return a hidden array that holds `data`: the same one for the same data."""
+        key = data.dtype, data.shape, hashlib.blake2b(data.tobytes()).digest()
+        storage = self._constants.get(key) or array_of(data, writable=False).storage
+        self._constants[key] = storage
+        return storage.whole
+
+    def _copy_to_device(self, dst: Array, src: Any, now: Callable[[], Any] | None = None) -> None:
+        source = require_array(src, "the source")
+        if isinstance(src, Array) or source.storage.kind == "device":
+            self._add(make.copy(dst, source))
+            return
+        if now is None or self._scope.depth or self._uses(dst):
+            raise refusal(
+                "copy_to_device from the host would happen now, once, and not at this point of each run. "
+                "To make it part of the graph write array[...] = data; between runs, use sim.write."
+            )
+        now()
+
+    def _uses(self, array: Array, written_only: bool = False) -> bool:
+        items = [item for scope in self._scope.chain() for item in scope.freeze().items]
+        return any(overlap(array, used) for used, written in arrays_in(*items) if written or not written_only)
+
+    def _blueprint(self) -> Blueprint:
+        self._check_sound()
+        if self._scope.owner is not None:
+            raise refusal(
+                f"the {self._scope.owner.kind} is still open. A loop must run to its end: use until= and not break.",
+                self._scope.owner._line,
+            )
+        for node in (inner for outer in self._top.nodes for inner in outer._descendants()):
+            if isinstance(node, Container) and node._pending is not None:
+                usage = "for t in g.loop(n):" if node.kind == "loop" else "with"
+                raise refusal(f"this {node.kind} was given no body; use it with `{usage}`", node._line)
+        return assemble(self._self, self._top.freeze())
+
+
+def _holders(node: Node) -> list[Node]:
+    """Return the node and the loops and branches around it, from the inside out."""
+    return [node, *(scope.owner for scope in node._scope.chain() if scope.owner)]
+
+
+def _models(scope: Scope) -> list[Scope]:
+    return [] if scope.model is None else [scope.model, *_models(scope.model)]

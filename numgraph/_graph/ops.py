@@ -1,0 +1,261 @@
+"""What a node does. An op is immutable: an update makes a new one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from numgraph._compile.code import Code
+from numgraph._config import LaunchConfig
+from numgraph._graph.arrays import Array
+from numgraph._graph.expr import Expr
+
+if TYPE_CHECKING:
+    from numgraph._graph.rotation import Rotation
+
+Rename = Callable[[Array], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    kind: ClassVar[str]
+    #: The fields whose arrays are written.
+    outputs: ClassVar[tuple[str, ...]] = ()
+    #: Whether CUDA bars it from loops and branches.
+    top_level: ClassVar[bool] = False
+
+    @property
+    def barrier(self) -> bool:
+        """Whether it is ordered with every other node, whatever memory it names."""
+        return False
+
+    def parts(self) -> Iterator[tuple[str, Any, bool]]:
+        """Yield a description of each operand, the operand, and whether it is written."""
+        for name, value in vars(self).items():
+            for item in value if type(value) is tuple else (value,):
+                yield f"{name!r} of a {self.kind}", item, name in self.outputs
+
+    def arrays(self) -> Iterator[tuple[Array, bool]]:
+        return ((value, written) for _, value, written in self.parts() if isinstance(value, Array))
+
+    def exprs(self) -> Iterator[Expr]:
+        for _, value, _ in self.parts():
+            if isinstance(value, Expr):
+                yield value
+            elif isinstance(value, Array):
+                yield from (pick.position for pick in value.picks)
+
+    def map(self, rename: Rename, lower: Callable[[Expr], Expr] = lambda expr: expr) -> Self:
+        """Return the op with each array and expression replaced."""
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, Array):
+                return rename(value)
+            if isinstance(value, Expr):
+                return lower(value)
+            if isinstance(value, Argument):
+                return value._replace(value=convert(value.value))
+            return tuple(map(convert, value)) if type(value) is tuple else value
+
+        return type(self)(**{name: convert(value) for name, value in vars(self).items()})
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+class Argument(NamedTuple):
+    """One leaf of a kernel's arguments. `role` is "array", "record", "scalar", "pointer" or "bytes"."""
+
+    label: str
+    role: str
+    value: Any
+    written: bool = False
+
+
+class Given:
+    """The kernel and the arguments as the user passed them, kept for partial updates."""
+
+    def __init__(self, kernel: Any = None, args: tuple[Any, ...] = ()) -> None:
+        self.kernel, self.args = kernel, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Given, ()
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Op):
+    kind = "kernel"
+    #: `None` for a cuda.core kernel, which is `given.kernel`.
+    code: Code | None
+    config: LaunchConfig
+    arguments: tuple[Argument, ...]
+    given: Given
+
+    @property
+    def name(self) -> str:
+        return self.code.name if self.code else "cuda.core kernel"
+
+    @property
+    def barrier(self) -> bool:
+        return any(argument.role == "pointer" for argument in self.arguments)
+
+    def parts(self) -> Iterator[tuple[str, Any, bool]]:
+        yield "the kernel of a launch", self.code or self.given.kernel, False
+        yield f"the launch configuration of kernel {self.name!r}", self.config, False
+        for argument in self.arguments:
+            yield argument.label, argument.value, argument.written
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Op):
+    kind = "fill"
+    outputs = ("dst",)
+    dst: Array
+    #: An expression of `dst`'s dtype, or the bytes of one element.
+    value: Expr | bytes
+    given: Given
+
+    def parts(self) -> Iterator[tuple[str, Any, bool]]:
+        yield "the target of a fill", self.dst, True
+        yield "the value of a fill", self.value, False
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Op):
+    kind = "copy"
+    outputs = ("dst",)
+    dst: Array
+    src: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Op):
+    kind = "swap"
+    outputs = ("a", "b")
+    a: Array
+    b: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Op):
+    kind = "reduce"
+    outputs = ("out",)
+    op: str
+    src: Array
+    out: Array
+    axis: tuple[int, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Op):
+    """The moment at which an element is read. It is hidden from the user."""
+
+    kind = "read"
+    src: Array
+    element: Expr
+
+    def exprs(self) -> Iterator[Expr]:
+        return (pick.position for pick in self.src.picks)
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate(Op):
+    kind = "allocate"
+    outputs = ("array",)
+    top_level = True
+    array: Array
+    device: int | None
+    memory_type: str
+    peer_access: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Free(Op):
+    kind = "free"
+    outputs = ("array",)
+    top_level = True
+    array: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Op):
+    top_level = True
+
+    @property
+    def barrier(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class Callback(Barrier):
+    kind = "callback"
+    fn: Callable[..., Any]
+    operands: tuple[Array, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Record(Barrier):
+    kind = "record"
+    event: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Barrier):
+    kind = "wait"
+    event: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Capture(Op):
+    kind = "capture"
+    outputs = ("operands",)
+    fn: Callable[..., Any]
+    operands: tuple[Array, ...]
+
+    @property
+    def barrier(self) -> bool:
+        # The library may also use work areas that the graph cannot see.
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Op):
+    kind = "join"
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Op):
+    kind = "child"
+    #: A `Blueprint`: the child as it was when it was embedded.
+    child: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Op):
+    """Runs the body whose case equals `selector`, or else the body with no case."""
+
+    kind = "branch"
+    selector: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Op):
+    kind = "loop"
+    outputs = ("count", "rotating")
+    start: Expr
+    stop: Expr
+    step: Expr
+    count: Array | None
+    index: Expr | None = None
+    until: Expr | None = None
+    #: The arrays that trade places, one cycle after another, and the length of each cycle.
+    rotating: tuple[Array, ...] = ()
+    cycles: tuple[int, ...] = ()
+
+    @property
+    def rotation(self) -> Rotation:
+        from numgraph._graph.rotation import Rotation
+
+        return Rotation(self.rotating, self.cycles)

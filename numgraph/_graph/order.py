@@ -1,0 +1,104 @@
+"""Edges from the byte ranges that nodes read and write."""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from numgraph._graph.arrays import Array
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Access(NamedTuple):
+    space: Any
+    low: int
+    high: int
+    written: bool
+
+
+def accesses(arrays: Iterable[tuple[Array, bool]], lifetime: bool = False) -> set[Access]:
+    """List what is touched. `lifetime` marks an allocation or a free, which every use must respect."""
+    found = set()
+    for array, written in arrays:
+        storage = array.storage
+        found.add(Access(storage.space, *array.span, written))
+        if storage.kind == "allocated":
+            found.add(Access((storage, "lifetime"), 0, 1, lifetime))
+    return found
+
+
+class _Ranges(Generic[T]):
+    """For each stretch of one address space: who wrote it last, and who has read it since."""
+
+    def __init__(self) -> None:
+        self.starts = [-(2**63)]
+        self.users: list[tuple[list[T], list[T]]] = [([], [])]
+
+    def _cut(self, address: int) -> int:
+        position = bisect_right(self.starts, address) - 1
+        if self.starts[position] != address:
+            writer, readers = self.users[position]
+            position += 1
+            self.starts.insert(position, address)
+            self.users.insert(position, (writer, list(readers)))
+        return position
+
+    def touch(self, who: T, low: int, high: int, written: bool) -> list[T]:
+        first, last = self._cut(low), self._cut(high)
+        before: list[T] = []
+        for writer, readers in self.users[first:last]:
+            # Readers already follow the writer, so a new writer needs only them.
+            before += (readers or writer) if written else writer
+            if not written:
+                readers.append(who)
+        if written:
+            self.starts[first:last], self.users[first:last] = [low], [([who], [])]
+        return before
+
+
+class Tracker(Generic[T]):
+    """Given nodes in program order, says which earlier ones each must follow."""
+
+    def __init__(self) -> None:
+        self._spaces: dict[Any, _Ranges[T]] = {}
+        self._barrier: list[T] = []
+        self._since_barrier: dict[T, None] = {}
+
+    def add(self, who: T, touched: Iterable[Access], barrier: bool = False) -> dict[T, None]:
+        before: dict[T, None] = {}
+        if barrier:
+            before = self._since_barrier or dict.fromkeys(self._barrier)
+            self._spaces, self._barrier, self._since_barrier = {}, [who], {}
+        else:
+            # Writes go first: a read of the same bytes must not hide the last writer from them.
+            for space, low, high, written in sorted(touched, key=lambda access: not access.written):
+                if low < high:
+                    if space not in self._spaces:
+                        self._spaces[space] = _Ranges()
+                    before |= dict.fromkeys(self._spaces[space].touch(who, low, high, written))
+            before.pop(who, None)
+            before = before or dict.fromkeys(self._barrier)
+            self._since_barrier[who] = None
+        before.pop(who, None)
+        return before
+
+
+def in_order(nodes: Sequence[T], preds: dict[T, dict[T, None]]) -> list[T] | None:
+    """Sort so that edges point forward, keeping program order where they allow. `None` means a cycle."""
+    position = {node: n for n, node in enumerate(nodes)}
+    waiting = [len(preds[node]) for node in nodes]
+    followers: list[list[int]] = [[] for _ in nodes]
+    for n, node in enumerate(nodes):
+        for pred in preds[node]:
+            followers[position[pred]].append(n)
+    ready, order = [n for n, count in enumerate(waiting) if count == 0], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for n in followers[order[-1]]:
+            waiting[n] -= 1
+            if waiting[n] == 0:
+                heapq.heappush(ready, n)
+    return [nodes[n] for n in order] if len(order) == len(nodes) else None

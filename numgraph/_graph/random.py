@@ -1,0 +1,64 @@
+"""The states of Numba's xoroshiro128+ generators, many at a time.
+
+State n + 1 is state n jumped 2**64 steps ahead. A jump is linear over GF(2), so it is a matrix of
+128 x 128 bits, and squaring that matrix doubles the number of states at each stage.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+STATE = np.dtype([("s0", np.uint64), ("s1", np.uint64)], align=True)
+_JUMP_POLYNOMIAL = 0xD86B048B86AA9922_BEAC0467EBA5FACB
+
+
+def _rotated(x: np.ndarray, bits: int) -> np.ndarray:
+    return (x << bits) | (x >> (64 - bits))
+
+
+def _basis() -> np.ndarray:
+    return np.packbits(np.eye(128, dtype=np.uint8), axis=1, bitorder="little").view(np.uint64)
+
+
+@functools.cache
+def _tables(doublings: int) -> np.ndarray:
+    """For 2**doublings jumps: the image of each value of each of a state's 16 bytes."""
+    if doublings:
+        images = _jumped(_jumped(_basis(), doublings - 1), doublings - 1)
+    else:
+        images, (s0, s1) = np.zeros((128, 2), np.uint64), _basis().T
+        for bit in range(128):
+            if _JUMP_POLYNOMIAL >> bit & 1:
+                images ^= np.stack([s0, s1], axis=1)
+            mixed = s0 ^ s1
+            s0, s1 = _rotated(s0, 55) ^ mixed ^ (mixed << 14), _rotated(mixed, 36)
+    tables = np.zeros((16, 256, 2), np.uint64)
+    for bit in range(8):
+        tables[:, 2**bit : 2 ** (bit + 1)] = tables[:, : 2**bit] ^ images[bit::8, None]
+    return tables
+
+
+def _jumped(states: np.ndarray, doublings: int) -> np.ndarray:
+    octets = np.ascontiguousarray(states).view(np.uint8)
+    result = np.zeros(states.shape, np.uint64)
+    for position, table in enumerate(_tables(doublings)):
+        result ^= table.take(octets[..., position], axis=0)
+    return result
+
+
+def seeded_states(seeds: np.ndarray, count: int, first: int) -> np.ndarray:
+    """Return `count` states for each seed, from subsequence `first` on: shape `(len(seeds), count)`."""
+    z = seeds.astype(np.uint64) + 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    states = np.empty((len(seeds), count, 2), np.uint64)
+    states[:, :1] = (z ^ (z >> 31))[:, None, None]
+    for bit in range(first.bit_length()):
+        if first >> bit & 1:
+            states[:, :1] = _jumped(states[:, :1], bit)
+    for bit in range(max(count - 1, 0).bit_length()):
+        new = states[:, 2**bit : 2 ** (bit + 1)]
+        new[...] = _jumped(states[:, : new.shape[1]], bit)
+    return states.view(STATE)[..., 0]

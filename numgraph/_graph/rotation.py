@@ -1,0 +1,128 @@
+"""The permutation of arrays that explains how one pass of a loop differs from the next."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from numgraph._errors import GraphError, Line, refusal
+from numgraph._graph.arrays import Array, overlap
+
+MAX_CYCLE = 8
+
+
+class Move(NamedTuple):
+    """A place that held `old` in one pass holds `new` in the next. The place is a variable or an operand."""
+
+    place: str
+    old: Array
+    new: Array
+    line: Line
+    variable: bool = False
+
+    def refused(self, why: str) -> GraphError:
+        return refusal(
+            f"{self.place} changes from one pass of the loop to the next ({self.old}, then {self.new}), "
+            f"{why}. A graph repeats a single pass, in which arrays of one shape and dtype may only trade "
+            f"places, {MAX_CYCLE} at most. Make arrays before the loop, and index rows with the loop index: frames[t].",
+            self.line,
+        )
+
+
+def _addresses(array: Array) -> np.ndarray:
+    total = np.array([array.address])
+    for size, stride in (*zip(array.shape, array.strides), *(pick[1:] for pick in array.picks)):
+        total = np.add.outer(total, np.arange(size) * stride).ravel()
+    return total
+
+
+def _contains(outer: Array, inner: Array) -> bool:
+    (low, high), (inner_low, inner_high) = outer.span, inner.span
+    if outer.storage.space != inner.storage.space or inner_low < low or inner_high > high:
+        return False
+    if outer.layout != "A" or outer.key == inner.key:
+        return True
+    starts, wanted = np.sort(_addresses(outer)), _addresses(inner)
+    nearest = starts[np.searchsorted(starts, wanted, side="right") - 1]
+    return bool(np.all(wanted + inner.itemsize <= nearest + outer.itemsize))
+
+
+def _shifted(array: Array, old: Array, new: Array) -> Array:
+    return array.replace(storage=new.storage, address=array.address - old.address + new.address)
+
+
+class Rotation:
+    """After each pass, whatever held a member of a cycle holds the next member."""
+
+    def __init__(self, members: Sequence[Array] = (), lengths: Sequence[int] = ()) -> None:
+        ends = list(itertools.accumulate(lengths))
+        self.cycles = [tuple(members[end - length : end]) for end, length in zip(ends, lengths)]
+        self.period = math.lcm(*lengths)
+
+    def after(self, passes: int, array: Array) -> Array:
+        """Return what stands where `array` stood, `passes` passes later."""
+        if passes % self.period and array.size:
+            for cycle in self.cycles:
+                for n, member in enumerate(cycle):
+                    if _contains(member, array):
+                        return _shifted(array, member, cycle[(n + passes) % len(cycle)])
+        return array
+
+    def swaps(self, passes: int) -> Iterator[tuple[Array, Array]]:
+        """Yield the exchanges that bring each array's contents home, if the loop ends after `passes`."""
+        for cycle in self.cycles:
+            length = len(cycle)
+            for first in range(math.gcd(length, passes)):
+                orbit = [(first + n * passes) % length for n in range(length // math.gcd(length, passes))]
+                yield from ((cycle[a], cycle[b]) for a, b in itertools.pairwise(orbit))
+
+
+def _unit(move: Move) -> tuple[Array, Array]:
+    """Return what rotates for a move. An operand that no variable explains stands for its whole array."""
+    old, new = move.old.storage, move.new.storage
+    alike = old is not new and not old.foreign and old.layout == new.layout
+    if not move.variable and alike and move.old.address == move.new.address:
+        return old.whole, new.whole
+    return move.old.replace(picks=()), move.new.replace(picks=())
+
+
+def explain(moves: Sequence[Move], complete: bool) -> Rotation:
+    """Find the rotation behind `moves`, or refuse. Until the period is `complete`, cycles may be open."""
+    moves = [move for move in moves if move.old.size or move.new.size]
+    changed = [move for move in moves if move.old.key != move.new.key]
+    units: list[tuple[Array, Array, Move]] = []
+    for move in sorted(changed, key=lambda move: (not move.variable, -move.old.nbytes)):
+        if move.old.form != move.new.form:
+            raise move.refused("and they differ in shape, strides, dtype or index")
+        if not any(_contains(old, move.old) for old, _, _ in units):
+            units.append((*_unit(move), move))
+    for move in moves:
+        for old, new, cause in units:
+            if overlap(old, move.old) and not (
+                _contains(old, move.old) and _shifted(move.old, old, new).key == move.new.key
+            ):
+                raise cause.refused(f"while {move.place}, which shares its memory, does not change with it")
+    for (_, a, _), (_, b, cause) in itertools.combinations(units, 2):
+        if overlap(a, b):
+            raise cause.refused("but no exchange of arrays explains it")
+    following = {old.key: (new, cause) for old, new, cause in units}
+    members: list[Array] = []
+    lengths = []
+    for first, _, cause in units:
+        cycle = [first]
+        while cycle[-1].key in following and (new := following[cycle[-1].key][0]).key != first.key:
+            cycle.append(new)
+            if len(cycle) > MAX_CYCLE:
+                raise cause.refused("and it never comes back")
+        if complete and cycle[-1].key not in following:
+            raise cause.refused("but no exchange of arrays explains it")
+        if not first.storage.writable:
+            raise cause.refused("but it is read-only, so its contents cannot be moved back")
+        if not any(first.key == member.key for member in members):
+            members += cycle
+            lengths.append(len(cycle))
+    return Rotation(members, lengths)
