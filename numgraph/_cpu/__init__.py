@@ -1,0 +1,1 @@
+"""The CPU device: the GPU's own LLVM IR, retargeted to the host."""

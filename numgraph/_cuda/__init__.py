@@ -1,0 +1,1 @@
+"""The CUDA device. Nothing outside this package calls the driver."""

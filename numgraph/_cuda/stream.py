@@ -1,0 +1,70 @@
+"""The stream that orders all work of one executable."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from numgraph._cuda import interop
+from numgraph._cuda.device import CudaDevice, Resource
+from numgraph._cuda.driver import NOT_READY, call, cu, error_for
+
+#: A wait polls, so that Ctrl-C gets through: at full speed for this many seconds, and then with pauses.
+_SPIN, _PAUSE = 0.25, 0.0005
+
+
+class CudaStream:
+    """A blocking stream, so CUDA itself orders it with the legacy default stream, both ways."""
+
+    def __init__(self, device: CudaDevice) -> None:
+        self.device = device
+        with device:
+            self._stream = Resource(device, call("cuStreamCreate", 0), "cuStreamDestroy")
+            untimed = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            self._event = Resource(device, call("cuEventCreate", untimed), "cuEventDestroy")
+        self.handle = self._stream.handle
+
+    def upload(self, address: int, data: np.ndarray) -> None:
+        if data.size:
+            with self.device:
+                call("cuMemcpyAsync", address, data.ctypes.data, data.nbytes, self.handle)
+
+    def download(self, data: np.ndarray, address: int) -> None:
+        if data.size:
+            with self.device:
+                call("cuMemcpyAsync", data.ctypes.data, address, data.nbytes, self.handle)
+
+    def zero(self, address: int, nbytes: int) -> None:
+        if nbytes:
+            with self.device:
+                call("cuMemsetD8Async", address, 0, nbytes, self.handle)
+
+    def order(self, first: Any, second: Any) -> None:
+        """Make later work on `second` wait for what is on `first` now."""
+        call("cuEventRecord", self._event.handle, first)
+        call("cuStreamWaitEvent", second, self._event.handle, 0)
+
+    def follow(self, arrays: Iterable[Any]) -> None:
+        for stream in {interop.stream_named_by(array) for array in arrays} - {
+            None,
+            0,
+            interop.DEFAULT_STREAMS[0],
+        }:
+            with self.device:
+                self.order(stream, self.handle)
+
+    def synchronize(self) -> None:
+        with self.device:
+            patience = time.perf_counter() + _SPIN
+            while (code := cu.cuStreamQuery(self.handle)[0]) == NOT_READY:
+                if time.perf_counter() > patience:
+                    time.sleep(_PAUSE)
+        if code:
+            raise error_for(code, "the run")
+
+    def abandon(self, must_end: bool) -> None:
+        if must_end:
+            self.device.release("cuStreamSynchronize", self.handle)

@@ -1,0 +1,1 @@
+"""From a description to a program: the steps that any device can run."""

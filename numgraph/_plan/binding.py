@@ -1,0 +1,244 @@
+"""Splits each generated step into its form, which is compiled, and its words, which are passed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from numgraph._compile.faults import STATUS, Fault
+from numgraph._compile.form import Form
+from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.expr import Expr
+from numgraph._graph.ops import Argument
+from numgraph._plan.arithmetic import Arithmetic, Parts, kind_of
+from numgraph._plan.host import may_fault
+from numgraph._plan.steps import (
+    CELL_BYTES,
+    CELL_FAULT,
+    Block,
+    Call,
+    Cell,
+    Control,
+    Points,
+    Program,
+    Settings,
+    Site,
+    Store,
+    Word,
+    stride_of,
+)
+
+#: A constant on the right of these is compiled in, which spares a division or a loop.
+_LITERAL_OPERAND = ("floor_divide", "remainder", "fmod", "power", "left_shift", "right_shift")
+
+
+def _bytes(number: int) -> bytes:
+    return number.to_bytes(8, "little", signed=number < 0)
+
+
+def bind(block: Block, settings: Settings, varying: Iterable[Any]) -> Program:
+    """Give every entry in `block` its form and words, and gather what they share."""
+    status = Storage("scratch", STATUS.itemsize)
+    spaces = {access.space for access in block.touched if isinstance(access.space, Storage)}
+    replicated = (
+        {*varying, *(s for s in spaces if s.kind == "scratch"), status} if settings.batched else set()
+    )
+    program = Program(block, settings, [], {}, status, [], [], replicated)
+    tables = _Tables(program)
+    for step in block.walk():
+        if isinstance(step, Call | Control):
+            binder = _Binder(tables)
+            form = binder.call(step) if isinstance(step, Call) else binder.control(step)
+            step.form, step.words = tables.forms.setdefault(form, form), tuple(binder.words)
+            spaces |= {
+                word.storage for word in step.words if isinstance(word, Array) and not word.storage.foreign
+            }
+    # In a fixed order, so that a program planned again after an edit finds its working memory in place.
+    program.storages = sorted(spaces | {status}, key=lambda storage: (storage.nbytes, storage.serial))
+    return program
+
+
+class _Tables:
+    """Numbers the cells and sites of a program, each once."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.forms: dict[Form, Form] = {}
+        self._positions: dict[Any, int] = {}
+
+    def position(self, items: list[Any], item: Any, key: Any) -> int:
+        if key not in self._positions:
+            self._positions[key] = len(items)
+            items.append(item)
+        return self._positions[key]
+
+
+class _Binder(Arithmetic):
+    def __init__(self, tables: _Tables) -> None:
+        super().__init__()
+        self.tables, self.program, self.settings = tables, tables.program, tables.program.settings
+        self.words: list[Word] = []
+        self.kinds: list[str] = []
+        self._values: dict[bytes, Parts] = {}
+        self._specialized = False
+
+    def word(self, kind: str, word: Word) -> int:
+        self.words.append(word)
+        self.kinds.append(kind)
+        return self.emit("word", kind, data=len(self.words) - 1)
+
+    def size(self, number: int) -> int:
+        """Write a shape or a stride."""
+        return self.literal("i8", number) if self._specialized else self.word("i8", _bytes(number))
+
+    def moved(self, pointer: int, count: int, stride: int) -> int:
+        return self.emit("offset", "ptr", pointer, self.op("mul", count, stride))
+
+    def pointer(self, array: Array) -> int:
+        pointer, storage = self.word("ptr", array), array.storage
+        if storage in self.program.replicated:
+            pointer = self.moved(pointer, self.emit("point", "i8"), self.size(stride_of(storage)))
+        for position, size, stride in array.picks:
+            pointer = self.moved(pointer, self.in_range(self.value(position)[0], size), self.size(stride))
+        return pointer
+
+    def in_range(self, index: int, size: int) -> int:
+        """Check an index, which may count from the end. One that is out of range becomes 0."""
+        length = self.size(size)
+        wrapped = self.select(self.test("lt", index, 0), self.op("add", index, length), index)
+        outside = self.op("ge", self.cast(wrapped, "u8"), self.cast(length, "u8"))
+        self.faults.append((outside, self.literal("i8", int(Fault.INDEX)), index, length))
+        return self.select(outside, self.literal("i8", 0), wrapped)
+
+    def _each_part(self, array: Array) -> list[tuple[int, str, int]]:
+        """Return the pointer, kind and alignment of each part of an element."""
+        kind, pointer = kind_of(array.dtype), self.pointer(array)
+        width = int(kind[1])
+        alignment = math.gcd(width, array.address, *(pick.stride for pick in array.picks))
+        offsets = range(0, array.itemsize, width)
+        return [
+            (self.emit("offset", "ptr", pointer, self.literal("i8", n)), kind, alignment) for n in offsets
+        ]
+
+    def load(self, array: Array) -> Parts:
+        return tuple(
+            self.emit("load", kind, pointer, data=align) for pointer, kind, align in self._each_part(array)
+        )
+
+    def value(self, expr: Expr) -> Parts:
+        if expr.key not in self._values:
+            self._values[expr.key] = self._value(expr)
+        return self._values[expr.key]
+
+    def _value(self, expr: Expr) -> Parts:
+        kind = kind_of(expr.dtype)
+        offsets = range(0, expr.dtype.itemsize, int(kind[1]))
+        if expr.op == "const":
+            return tuple(self.word(kind, expr.data.tobytes()[n : n + offsets.step]) for n in offsets)
+        if expr.op == "load":
+            return self.load(expr.data)
+        if expr.on_host:
+            if may_fault(expr):
+                code, zero = self.cast(self._from_host(expr, "u1", CELL_FAULT), "i8"), self.literal("i8", 0)
+                self.faults.append((self.test("ne", code, 0), code, zero, zero))
+            return tuple(self._from_host(expr, kind, n) for n in offsets)
+        last = expr.args[-1]
+        fixed = expr.op in _LITERAL_OPERAND and last.op == "const" and last.dtype.kind in "iu"
+        args = [self.value(arg) for arg in expr.args[: -1 if fixed else None]]
+        if fixed:
+            args.append((self.literal(kind_of(last.dtype), int(last.data)),))
+        if expr.op == "bounds":
+            return (self.in_range(args[0][0], expr.data),)
+        return args[0] if expr.op in ("index", "checked") else self.apply(expr, args)
+
+    def _from_host(self, expr: Expr, kind: str, offset: int) -> int:
+        program = self.program
+        if not (self.settings.swept or frozenset()).intersection(expr.params):
+            return self.word(kind, Cell(self.tables.position(program.cells, expr, expr.key), offset))
+        if expr.key not in program.columns:
+            program.columns[expr.key] = expr, Storage("scratch", CELL_BYTES)
+            program.replicated.add(program.columns[expr.key][1])
+        return self.load(Array(program.columns[expr.key][1], offset, (), (), np.dtype(kind)))[0]
+
+    def _status(self, site: Site) -> tuple[int, int]:
+        record = Array(self.program.status, 0, (), (), STATUS)
+        return self.pointer(record), self.word(
+            "i8", _bytes(self.tables.position(self.program.sites, site, site))
+        )
+
+    def _sound(self, active: int, site: Site | None) -> int:
+        """Report the faults of the values written so far. Return whether to act: `active`, and no fault."""
+        faults, self.faults, self._values = self.faults, [], {}
+        if faults and site is not None:
+            status, number = self._status(site)
+            for when, code, index, size in faults:
+                self.emit("report", "b1", self.op("and", active, when), status, code, number, index, size)
+        return functools.reduce(lambda ok, fault: self.op("and", ok, self.negated(fault[0])), faults, active)
+
+    def _flattened(self, argument: Argument) -> list[int]:
+        value = argument.value
+        if argument.role == "array":
+            null = self.literal("ptr", 0)
+            sizes = [self.size(number) for number in (*value.shape, *value.strides)]
+            return [null, null, self.size(value.size), self.size(value.itemsize), self.pointer(value), *sizes]
+        if argument.role == "pointer":
+            return [self.emit("address", "ptr", *self.value(value))]
+        if argument.role == "alias":
+            return []
+        return [self.pointer(value)] if isinstance(value, Array) else list(self.value(value))
+
+    def call(self, step: Call) -> Form:
+        launch, batched = step.launch, self.settings.batched
+        code, config = launch.code, launch.config
+        if code is None:
+            self.words = [self._whole_word(argument.value) for argument in launch.arguments]
+            return Form(None, (), ())
+        self._specialized = step.specialize
+        if batched:
+            self.word("i4", _bytes(config.grid[2]))
+        if step.guard is not None:
+            self.emit("leave", "b1", self.negated(self.value(step.guard)[0]))
+        args = [part for argument in launch.arguments for part in self._flattened(argument)]
+        if self.faults:
+            site = Site(f"an argument of a launch of {code}", step.line)
+            self.emit("leave", "b1", self.negated(self._sound(self.literal("b1", True), site)))
+        returned = self.emit("call", "i4", *args)
+        if self.settings.checked or code.options.debug:
+            self.emit("status", "b1", returned, *self._status(Site(str(code), step.line, code)))
+        grid, block = (config.grid, config.block) if step.specialize else (None, None)
+        return Form(code, tuple(self.instructions), tuple(self.kinds), grid, block, batched)
+
+    def _whole_word(self, value: Any) -> Word:
+        if not isinstance(value, Expr):
+            return value
+        if value.op == "const":
+            return value.data.tobytes()
+        return Cell(self.tables.position(self.program.cells, value, value.key), 0)
+
+    def control(self, step: Control) -> Form:
+        gates = [store.gate for store in step.stores if store.gate is not None]
+        self.word("i4", Points())
+        for gate in gates:
+            self.word("u8", gate)
+        for store in step.stores:
+            written = self._store(store)
+            if store.gate is not None:
+                self.emit("gate", "b1", written[0], data=gates.index(store.gate))
+        return Form(
+            None, tuple(self.instructions), tuple(self.kinds), batched=self.settings.batched, gates=len(gates)
+        )
+
+    def _store(self, store: Store) -> Parts:
+        always = self.literal("b1", True)
+        active = always if store.guard is None else self.value(store.guard)[0]
+        parts, targets = self.value(store.value), self._each_part(store.target)
+        sound = self._sound(active, store.site)
+        if store.flag:
+            parts, sound = tuple(self.select(sound, part, self.like(part, 0)) for part in parts), always
+        for part, (pointer, _, alignment) in zip(parts, targets):
+            self.emit("store", "b1", sound, pointer, part, data=alignment)
+        return parts

@@ -1,0 +1,147 @@
+"""Puts steps into the block that is being planned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numgraph._errors import Line
+from numgraph._graph import ops
+from numgraph._graph.arrays import Array, Pick, new_array
+from numgraph._graph.blueprint import Item
+from numgraph._graph.expr import BOOL, INT, Expr, constant
+from numgraph._graph.order import Access, accesses
+from numgraph._plan.steps import (
+    Block,
+    Call,
+    Conditional,
+    Control,
+    Gate,
+    Plain,
+    Settings,
+    Site,
+    Step,
+    Store,
+    loads_in,
+    touched_by,
+)
+
+TRUE = constant(np.True_)
+
+
+def load(array: Array) -> Expr:
+    return Expr("load", tuple(pick.position for pick in array.picks), array.dtype, data=array)
+
+
+def checked(value: Expr, picks: Iterable[Pick] = (), others: Iterable[Expr] = ()) -> Expr:
+    """Return `value`, made to fault if an index of `picks` is out of range or one of `others` faults."""
+    checks = (*(Expr("bounds", (pick.position,), INT, data=pick.size) for pick in picks), *others)
+    return Expr("checked", (value, *checks), value.dtype) if checks else value
+
+
+class Test(NamedTuple):
+    """A condition that has been evaluated, and can open a conditional step."""
+
+    flag: Array
+    gate: Gate
+
+
+class Emitter:
+    def __init__(self, settings: Settings, varying: set[Any]) -> None:
+        self.settings = settings
+        self.block = Block()
+        #: A flag that must be set for steps to act. It masks the ended points of a batch.
+        self.guard: Expr | None = None
+        #: The memory whose contents may differ between the points of a batch.
+        self.varying = varying
+        self.item = Item(-1, ops.Join(), Line("", 0))
+        #: The positions of the steps that have been added to this block, in order.
+        self.added: list[int] = []
+        self._scratch: dict[Any, Array] = {}
+
+    def scratch(self, shape: tuple[int, ...], dtype: np.dtype, purpose: Any = None) -> Array:
+        """Return working memory. All passes of a loop share what one node asks for with one `purpose`."""
+        key = self.item.serial, shape, dtype, purpose
+        if purpose is None or key not in self._scratch:
+            self._scratch[key] = new_array("scratch", shape, dtype)
+        return self._scratch[key]
+
+    def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> None:
+        step.serial, step.enabled = self.item.serial, self.item.enabled
+        self.added.append(self.block.add(step, touched, barrier))
+
+    def add_op(self, step: Step, op: ops.Op) -> None:
+        self.block.has_barrier |= op.barrier
+        self.add(step, touched_by(op, self.guard), op.barrier)
+
+    def call(self, launch: ops.Launch, specialize: bool) -> None:
+        self.add_op(Call(launch, self.guard, specialize, self.item.line), launch)
+
+    def varies(self, value: Expr) -> bool:
+        """Whether the points of a batch may disagree on `value`, or on whether it is computed at all."""
+        swept = self.settings.swept
+        if swept is None:
+            return False
+        loaded = any(array.storage in self.varying for array in loads_in(value))
+        return self.guard is not None or loaded or not swept.isdisjoint(value.params)
+
+    def store(
+        self,
+        target: Array,
+        value: Expr,
+        *,
+        flag: bool = False,
+        gate: Gate | None = None,
+        quiet: bool = False,
+        last: bool = False,
+    ) -> None:
+        """Set one element. A `quiet` store reports no fault; the `last` of a body follows all the rest."""
+        if self.varies(value):
+            self.varying.add(target.storage)
+        site = None if quiet else Site(f"an expression of a {self.item.op.kind} node", self.item.line)
+        reads = loads_in(value, self.guard, *(pick.position for pick in target.picks))
+        touched = accesses([(target, True), *((array, False) for array in reads)])
+        self.add(Control([Store(target, value, self.guard, site, flag, gate)]), touched, last)
+
+    def test(self, condition: Expr) -> Test:
+        result = Test(self.scratch((), BOOL), Gate())
+        self.store(result.flag, condition, flag=True, gate=result.gate)
+        return result
+
+    @contextmanager
+    def guarded(self, guard: Expr | None) -> Iterator[None]:
+        before, self.guard = self.guard, guard
+        yield
+        self.guard = before
+
+    @contextmanager
+    def if_in_range(self, *arrays: Array) -> Iterator[Array | None]:
+        """Skip all the steps of a node if one of its indices is out of range."""
+        picks = [pick for array in arrays for pick in array.picks]
+        if not picks:
+            yield None
+            return
+        ready = self.scratch((), BOOL)
+        self.store(ready, checked(TRUE, picks), flag=True)
+        with self.guarded(load(ready)):
+            yield ready
+
+    def conditional(self, test: Test, emit: Callable[[], object], repeats: bool = False) -> None:
+        """Add a step that runs what `emit` adds, if or while any point's test holds."""
+        outer, added = self.block, self.added
+        body = self.block = Block()
+        self.added = []
+        with self.guarded(load(test.flag) if test.flag.storage in self.varying else None):
+            emit()
+        self.block, self.added = outer, added
+        if body.steps:
+            outer.has_barrier |= body.has_barrier
+            touched = body.touched | accesses([(test.flag, False)])
+            self.add(Conditional(test.gate, repeats, body), touched, body.has_barrier)
+        else:
+            # A gate must belong to a conditional step.
+            body.add(Plain(ops.Join()))
+            self.add(Conditional(test.gate, False, body), accesses([(test.flag, False)]))

@@ -1,0 +1,171 @@
+"""Plans fills, copies, swaps and reductions: as memset and memcpy where those serve, else as kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from numgraph._graph import ops
+from numgraph._graph.arrays import Array, array_of, overlap
+from numgraph._graph.expr import Expr, constant
+from numgraph._graph.make import broadcast
+from numgraph._plan import builtins
+from numgraph._plan.emitter import Emitter
+from numgraph._plan.steps import Memcpy, Memset
+
+#: How many elements one thread folds at each stage of a reduction.
+FAN_IN = 64
+_BYTE = np.dtype(np.uint8)
+
+
+def _merged(arrays: Sequence[Array]) -> list[Array]:
+    """Give arrays of one shape the fewest axes that pair the same elements, the first one's slowest first."""
+    axes = [
+        (size, [array.strides[n] for array in arrays]) for n, size in enumerate(arrays[0].shape) if size != 1
+    ]
+    kept: list[tuple[int, list[int]]] = []
+    for size, strides in sorted(axes, key=lambda axis: -abs(axis[1][0])):
+        if kept and kept[-1][1] == [stride * size for stride in strides]:
+            size *= kept.pop()[0]
+        kept.append((size, strides))
+    kept = kept or [(1, [array.itemsize for array in arrays])]
+    shape = tuple(size for size, _ in kept)
+    return [
+        array.replace(shape=shape, strides=tuple(s[n] for _, s in kept)) for n, array in enumerate(arrays)
+    ]
+
+
+def _alignment(*arrays: Array) -> int:
+    """Return the largest unit, up to 8 bytes, at a multiple of which every element begins."""
+    steps = [
+        s
+        for array in arrays
+        for n, s in (*zip(array.shape, array.strides), *(p[1:] for p in array.picks))
+        if n > 1
+    ]
+    return math.gcd(8, *steps, *(array.address for array in arrays))
+
+
+def _as_words(*arrays: Array) -> list[Array]:
+    """View arrays of any dtype as unsigned integers, the widest that their alignment allows."""
+    unit = math.gcd(_alignment(*arrays), arrays[0].itemsize)
+    dtype = np.dtype(f"u{unit}")
+    return _merged(
+        [
+            a.replace(shape=(*a.shape, a.itemsize // unit), strides=(*a.strides, unit), dtype=dtype)
+            for a in arrays
+        ]
+    )
+
+
+def _native(out: Emitter, *arrays: Array) -> bool:
+    """Whether a memset or memcpy node serves: one stretch of bytes, for one point, with no mask."""
+    plain = all(array.strides == (array.itemsize,) and not array.picks for array in arrays)
+    return plain and out.guard is None and not out.settings.batched
+
+
+def fill(out: Emitter, dst: Array, value: Expr | bytes) -> None:
+    if not dst.size:
+        return
+    aligned = _alignment(dst) >= dst.dtype.alignment
+    if isinstance(value, Expr) and not aligned:
+        element = out.scratch((), dst.dtype, "element")
+        out.store(element, value)
+        copy(out, dst, element)
+    elif isinstance(value, Expr) and dst.size == 1 and out.item.enabled:
+        out.store(dst, value)
+    elif isinstance(value, Expr):
+        out.call(builtins.launch(builtins.fill, *_merged([dst]), value), specialize=False)
+    else:
+        _fill_bytes(out, dst, value)
+
+
+def _fill_bytes(out: Emitter, dst: Array, element: bytes) -> None:
+    (words,) = _as_words(dst)
+    unit = words.itemsize
+    if element != element[:unit] * (len(element) // unit):
+        data = np.frombuffer(element, np.dtype((np.void, len(element)))).reshape(())
+        copy(out, dst, array_of(data, writable=False).replace(dtype=dst.dtype))
+    elif _native(out, words) and element[:unit] == element[: min(unit, 4)] * max(unit // 4, 1):
+        out.add_op(Memset(words, element[: min(unit, 4)]), ops.Copy(words, words))
+    else:
+        value = constant(np.frombuffer(element[:unit], words.dtype)[0])
+        out.call(builtins.launch(builtins.fill, words, value), specialize=False)
+
+
+def copy(out: Emitter, dst: Array, src: Array) -> None:
+    if not dst.size:
+        return
+    if overlap(dst, src):
+        kept = out.scratch(src.shape, src.dtype, "overlap")
+        with out.if_in_range(dst, src):
+            copy(out, kept, src)
+            copy(out, dst, kept)
+        return
+    to, source = _as_words(dst, broadcast(src, dst.shape))
+    if _native(out, to, source):
+        out.add_op(Memcpy(to, source), ops.Copy(to, source))
+    else:
+        out.call(builtins.launch(builtins.copy, to, source), specialize=False)
+
+
+def swap(out: Emitter, a: Array, b: Array) -> None:
+    if a.size:
+        out.call(builtins.launch(builtins.swap, *_as_words(a, b)), specialize=False)
+
+
+def contiguous(out: Emitter, array: Array, purpose: object) -> Array:
+    """Return a C-contiguous copy of `array` in working memory."""
+    kept = out.scratch(array.shape, array.dtype, purpose)
+    copy(out, kept, array)
+    return kept
+
+
+def _reshaped(array: Array, shape: tuple[int, ...]) -> Array | None:
+    try:
+        view = array.reshape(shape)
+    except ValueError:
+        return None
+    return view if _alignment(view) >= view.dtype.alignment else None
+
+
+def _counted(array: Array) -> Array:
+    return array.replace(dtype=_BYTE) if array.dtype.kind == "b" else array
+
+
+def reduce(out: Emitter, op: ops.Reduce) -> None:
+    src, result = _counted(op.src), _counted(op.out)
+    axes = tuple(range(src.ndim)) if op.axis is None else op.axis
+    if not src.size:
+        fill(out, result, bytes(result.itemsize))
+        return
+    length = math.prod(src.shape[n] for n in axes)
+    inner = math.prod(src.shape[axes[-1] + 1 :]) if axes else 1
+    if axes and axes[-1] - axes[0] >= len(axes):
+        src, inner = src.transpose(*(n for n in range(src.ndim) if n not in axes), *axes), 1
+    outer = src.size // (length * inner)
+
+    working = (
+        np.result_type(src.dtype, result.dtype)
+        if result.dtype.kind in "fc"
+        else np.dtype(f"{src.dtype.kind}8")
+    )
+    working = np.dtype(np.float32) if working == np.float16 else working
+    kernel = builtins.reduction(op.op, working)
+    with out.if_in_range(src, result):
+        shape = outer, length, inner
+        stage = _reshaped(src, shape)
+        if stage is None:
+            stage = contiguous(out, src, "source").reshape(shape)
+        while length > FAN_IN:
+            length = -(-length // FAN_IN)
+            partial = out.scratch((outer, length, inner), working, "partial")
+            out.call(builtins.launch(kernel, partial, stage), specialize=True)
+            stage = partial
+        last = None if overlap(result, stage) else _reshaped(result, (outer, 1, inner))
+        target = out.scratch((outer, 1, inner), result.dtype, "result") if last is None else last
+        out.call(builtins.launch(kernel, target, stage), specialize=True)
+        if last is None:
+            copy(out, result, target.reshape(result.shape))

@@ -1,0 +1,194 @@
+"""Turns a blueprint into a program."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from numgraph._errors import refusal
+from numgraph._graph import ops
+from numgraph._graph.arrays import Array, Storage, overlap
+from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in, sorted_items, walk
+from numgraph._graph.expr import Expr, Origin, constant
+from numgraph._plan import memory
+from numgraph._plan.binding import bind
+from numgraph._plan.emitter import TRUE, Emitter, checked, load
+from numgraph._plan.host import may_fault
+from numgraph._plan.loops import LoopPlan
+from numgraph._plan.steps import Host, Plain, Program, Settings
+
+#: Ops whose steps a device can switch off and on again without a new executable.
+_SWITCHABLE = (ops.Launch, ops.Fill, ops.Copy, ops.Swap)
+
+
+def plan(body: Body, settings: Settings, rename: ops.Rename = lambda array: array) -> Program:
+    """Plan `body`, with each of its arrays placed by `rename`."""
+    planner = Planner(body, settings, rename)
+    planner.body(body)
+    for storage in list(planner.live):
+        planner.free(storage)
+    return bind(planner.out.block, settings, planner.written.keys() | settings.varying)
+
+
+class Planner:
+    def __init__(self, body: Body, settings: Settings, rename: ops.Rename) -> None:
+        self._rename = rename
+        self.written: dict[Any, dict[Any, Array]] = defaultdict(dict)
+        for array in (rename(array) for array, written in arrays_in(*body.items) if written):
+            self.written[array.storage.space][array.key] = array
+        self._unseen_writes = any(item.op.barrier and not item.op.top_level for item in walk(*body.items))
+        self._used = origins_in(*body.items)
+        self.out = Emitter(settings, set(self.written) | settings.varying)
+        #: What each loop index and element stands for, at this point of the plan.
+        self.values: dict[Origin, Expr] = {}
+        self.live: dict[Storage, None] = {}
+
+    @contextmanager
+    def renamed(self, rename: ops.Rename) -> Iterator[None]:
+        outer = self._rename
+        self._rename = lambda array: outer(rename(array))
+        yield
+        self._rename = outer
+
+    def place(self, array: Array) -> Array:
+        array = self._rename(array)
+        if array.storage.kind == "allocated" and array.storage not in self.live:
+            raise refusal(f"{array} is used outside its lifetime", self.out.item.line)
+        if not array.picks:
+            return array
+        return array.replace(
+            picks=tuple(pick._replace(position=self.lower(pick.position)) for pick in array.picks)
+        )
+
+    def lower(self, expr: Expr, done: dict[int, Expr] | None = None) -> Expr:
+        """Replace indices and elements by loads from the device's memory."""
+        if not expr.origins:
+            return expr
+        if isinstance(expr.data, Origin):
+            return self.values[expr.data]
+        done = {} if done is None else done
+        if id(expr) not in done:
+            args = tuple(self.lower(arg, done) for arg in expr.args)
+            done[id(expr)] = Expr(expr.op, args, expr.dtype, expr.weak, expr.data)
+        return done[id(expr)]
+
+    def body(self, body: Body) -> None:
+        out, block, outer = self.out, self.out.block, self.out.item
+        inherited = block.follow, block.ignore
+        steps: dict[int, list[int]] = {}
+        followed = {serial for item in body.items for serial in item.after}
+        for item in sorted_items(body):
+            block.follow = inherited[0].union(*(steps.get(serial, ()) for serial in item.after))
+            block.ignore = inherited[1].union(*(steps.get(serial, ()) for serial in item.without))
+            out.item, first = item, len(out.added)
+            if item.enabled or isinstance(item.op, _SWITCHABLE):
+                self._item(item)
+            if item.serial in followed and len(out.added) == first:
+                out.add(Plain(ops.Join()))
+            steps[item.serial] = out.added[first:]
+        out.item, (block.follow, block.ignore) = outer, inherited
+
+    def _item(self, item: Item) -> None:
+        out, op = self.out, item.op
+        match op:
+            case ops.Read():
+                self._read(op)
+            case ops.Loop():
+                LoopPlan(self, item).emit()
+            case ops.Branch():
+                self._branch(item, self.lower(op.selector))
+            case ops.Embed():
+                self.body(op.child.body)
+            case ops.Allocate():
+                if op.array.storage in self.live:
+                    self.free(op.array.storage)
+                self.live[op.array.storage] = None
+                out.add_op(Plain(op), op)
+            case ops.Free():
+                self.free(self.place(op.array).storage)
+            case _:
+                self._simple(op.map(self.place, self.lower))
+
+    def _simple(self, op: ops.Op) -> None:
+        out = self.out
+        match op:
+            case ops.Launch(code=None) | ops.Capture():
+                self._opaque(op)
+            case ops.Launch():
+                out.call(op, out.settings.specialize)
+            case ops.Fill():
+                memory.fill(out, op.dst, op.value)
+            case ops.Copy():
+                memory.copy(out, op.dst, op.src)
+            case ops.Swap():
+                memory.swap(out, op.a, op.b)
+            case ops.Reduce():
+                memory.reduce(out, op)
+            case ops.Callback():
+                with out.if_in_range(*op.operands) as ready:
+                    dense = [
+                        array if array.layout == "C" and not array.picks else memory.contiguous(out, array, n)
+                        for n, array in enumerate(op.operands)
+                    ]
+                    out.add_op(Host(op.replace(operands=tuple(dense)), ready), op)
+            case _:
+                out.add_op(Plain(op), op)
+
+    def _opaque(self, op: ops.Op) -> None:
+        """Plan work that has no generated entry to test a guard, inside a conditional step if it needs one."""
+        out = self.out
+
+        def emit() -> None:
+            if isinstance(op, ops.Launch):
+                out.call(op, specialize=False)
+            else:
+                out.add_op(Plain(op), op)
+
+        risky = [expr for expr in op.exprs() if may_fault(expr)]
+        if out.guard is None and not risky:
+            emit()
+        else:
+            out.conditional(out.test(checked(TRUE, others=risky)), emit)
+
+    def free(self, storage: Storage) -> None:
+        del self.live[storage]
+        op = ops.Free(storage.whole)
+        self.out.add_op(Plain(op), op)
+
+    def _may_change(self, array: Array) -> bool:
+        writes = self.written.get(array.storage.space, {}).values()
+        return self._unseen_writes or any(overlap(array, other) for other in writes)
+
+    def _read(self, op: ops.Read) -> None:
+        origin = op.element.data
+        if origin not in self._used:
+            return
+        src = self.place(op.src)
+        if not self._may_change(src):
+            self.values[origin] = load(src)
+            return
+        # The node that uses the element checks its index again, so that it is the one that is skipped.
+        slot = self.out.scratch((), src.dtype, "element")
+        self.out.store(slot, load(src), quiet=True)
+        self.values[origin] = checked(load(slot), src.picks)
+
+    def _branch(self, item: Item, selector: Expr) -> None:
+        matches = {
+            body.case: selector == constant(np.int64(body.case))
+            for body in item.bodies
+            if body.case is not None
+        }
+        others = [~match for match in matches.values()] or [checked(TRUE, others=[selector])]
+        while len(others) > 1:
+            others = [functools.reduce(np.logical_and, others[n : n + 2]) for n in range(0, len(others), 2)]
+        # Every test comes before any body, which may change what the selector reads.
+        tests = [
+            self.out.test(others[0] if body.case is None else matches[body.case]) for body in item.bodies
+        ]
+        for test, body in zip(tests, item.bodies):
+            self.out.conditional(test, functools.partial(self.body, body))

@@ -1,0 +1,225 @@
+"""The steps of a program, and the blocks that order them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numgraph._compile.code import Code
+from numgraph._compile.form import Form
+from numgraph._config import LaunchConfig
+from numgraph._errors import Line
+from numgraph._graph import ops
+from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.expr import Expr
+from numgraph._graph.order import Access, Tracker, accesses
+
+#: Bounds the size of a control step, and so the number of its gates.
+MOST_STORES = 16
+
+
+class Gate:
+    """The switch of one conditional step. A store sets it."""
+
+
+class Cell(NamedTuple):
+    """A word that the host computes from parameters: 8 bytes at `offset` in cell `index`."""
+
+    position: int
+    offset: int
+
+
+class Points:
+    """The word that holds the number of points in a batch."""
+
+
+#: A kernel parameter: constant bytes, an array's address, or something that is set later.
+Word = bytes | Array | Cell | Gate | Points
+
+
+class Site(NamedTuple):
+    """What a fault's report points to."""
+
+    what: str
+    line: Line
+    code: Code | None = None
+
+
+class Store(NamedTuple):
+    """Sets one element. If the guard is off or the value faults, a `flag` gets zero and others are skipped."""
+
+    target: Array
+    value: Expr
+    guard: Expr | None
+    site: Site | None
+    flag: bool = False
+    gate: Gate | None = None
+
+
+@dataclass(eq=False)
+class Step:
+    #: Positions of the steps, in the same block, that this one follows.
+    after: tuple[int, ...] = field(default=(), init=False)
+    enabled: bool = field(default=True, init=False)
+    #: The serial of the node that it comes from.
+    serial: int = field(default=-1, init=False)
+
+
+@dataclass(eq=False)
+class Entry(Step):
+    """A launch of generated code. Binding fills in the form and the words."""
+
+    form: Form = field(init=False)
+    words: tuple[Word, ...] = field(init=False)
+
+
+@dataclass(eq=False)
+class Call(Entry):
+    launch: ops.Launch
+    guard: Expr | None
+    specialize: bool
+    line: Line
+
+    @property
+    def config(self) -> LaunchConfig:
+        return self.launch.config
+
+
+@dataclass(eq=False)
+class Control(Entry):
+    stores: list[Store]
+
+
+@dataclass(eq=False)
+class Memset(Step):
+    dst: Array
+    #: Of 1, 2 or 4 bytes.
+    pattern: bytes
+
+
+@dataclass(eq=False)
+class Memcpy(Step):
+    dst: Array
+    src: Array
+
+
+@dataclass(eq=False)
+class Conditional(Step):
+    gate: Gate
+    repeats: bool
+    body: Block
+
+
+@dataclass(eq=False)
+class Host(Step):
+    """A callback, on contiguous arrays. It is skipped if `ready` is given and holds zero."""
+
+    op: ops.Callback
+    ready: Array | None
+
+
+@dataclass(eq=False)
+class Plain(Step):
+    """An op that a device takes as it is: an event, an allocation, a free, a capture or a join."""
+
+    op: ops.Op
+
+
+def loads_in(*exprs: Expr | None) -> Iterator[Array]:
+    """Yield the arrays that lowered expressions read."""
+    seen: set[bytes] = set()
+    waiting = [expr for expr in exprs if expr is not None]
+    while waiting:
+        expr = waiting.pop()
+        if not expr.on_host and expr.key not in seen:
+            seen.add(expr.key)
+            waiting += expr.args
+            if expr.op == "load":
+                yield expr.data
+
+
+def touched_by(op: ops.Op, guard: Expr | None = None) -> set[Access]:
+    reads = [(array, False) for array in loads_in(guard, *op.exprs())]
+    return accesses([*op.arrays(), *reads], lifetime=isinstance(op, ops.Allocate | ops.Free))
+
+
+class Block:
+    """Steps in an order in which they may run, each with those that it must follow."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.touched: set[Access] = set()
+        self.has_barrier = False
+        #: The user's own edges, for the node being planned: steps to follow, and steps not to.
+        self.follow: frozenset[int] = frozenset()
+        self.ignore: frozenset[int] = frozenset()
+        self._tracker: Tracker[int] = Tracker()
+
+    def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> int:
+        """Append a step, or merge it into the control step before it. Return its position."""
+        last = self.steps[-1] if self.steps else None
+        if isinstance(step, Control) and isinstance(last, Control) and len(last.stores) < MOST_STORES:
+            last.stores += step.stores
+            step = last
+        else:
+            self.steps.append(step)
+        position, touched = len(self.steps) - 1, set(touched)
+        self.touched |= touched
+        before = (self._tracker.add(position, touched, barrier).keys() - self.ignore) | self.follow
+        before = (before | set(step.after)) - {position}
+        # CUDA runs a plain chain fastest, so edges that another implies are left out.
+        implied = {earlier for n in before for earlier in self.steps[n].after} if len(before) > 1 else set()
+        step.after = tuple(sorted(before - implied))
+        return position
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            if isinstance(step, Conditional):
+                yield from step.body.walk()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The choices that shape a program."""
+
+    specialize: bool = True
+    #: Whether kernels keep their bounds checks.
+    checked: bool = False
+    #: For a batch: the parameters that differ between its points. `None` plans for a single point.
+    swept: frozenset[str] | None = None
+    #: For a batch: memory that differs between points although no node writes it.
+    varying: frozenset[Storage] = frozenset()
+    #: About how many nodes a loop's body is unrolled to. A pass of a while node costs some 4 µs.
+    unroll: int = 100
+
+    @property
+    def batched(self) -> bool:
+        return self.swept is not None
+
+
+@dataclass(eq=False)
+class Program:
+    block: Block
+    settings: Settings
+    #: Expressions of parameters that the host evaluates, and passes to kernels through node updates.
+    cells: list[Expr]
+    #: Those that differ between the points of a batch, each with the memory that holds a cell for each point.
+    columns: dict[bytes, tuple[Expr, Storage]]
+    #: The record of faults.
+    status: Storage
+    sites: list[Site]
+    #: All the memory that it uses, apart from the caller's device arrays, and which of it each point has.
+    storages: list[Storage]
+    replicated: set[Any]
+
+
+#: A cell holds a value of up to 16 bytes, and then the code of the fault that computing it met.
+CELL_BYTES, CELL_FAULT = 32, 16
+
+
+def stride_of(storage: Storage) -> int:
+    """Return the distance from one point's copy of `storage` to the next."""
+    unit = 256 if storage.nbytes > 2048 else 16
+    return -(-max(storage.nbytes, 1) // unit) * unit

@@ -1,0 +1,1 @@
+"""Programs placed on a device: memory, parameters, runs and faults."""

@@ -1,0 +1,315 @@
+"""`ng.Executable`: a graph on a device, with its state."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from numgraph import _checks as check
+from numgraph._errors import Error, GraphError
+from numgraph._graph import make
+from numgraph._graph.arrays import Array
+from numgraph._graph.blueprint import Item, assemble, map_items, sorted_items, walk
+from numgraph._graph.expr import Expr
+from numgraph._graph.foreign import as_array, host_copy
+from numgraph._graph.graph import Graph
+from numgraph._graph.nodes import Node
+from numgraph._plan.steps import Settings
+from numgraph._run import callbacks, takeover
+from numgraph._run.device import open_device
+from numgraph._run.state import State
+from numgraph._run.tracing import traced
+from numgraph._run.values import defaults, read_values
+from numgraph._run.view import View
+
+
+class ClosedError(GraphError, ValueError):
+    """An executable or a sweep was used after it was closed."""
+
+
+def _drop(state: State) -> None:
+    """Let a run in flight end before its memory goes, although nobody is left to wait for it."""
+    try:
+        state.wait()
+    except Exception as error:
+        warnings.warn(
+            f"an executable was dropped with an error that nobody waited for: {error}", stacklevel=1
+        )
+
+
+class Executable:
+    """A graph that is ready to run, with its own arrays and parameter values.
+
+    `Graph.instantiate` makes it. Later edits of the graph do not reach it, unless `update` is asked to
+    take them over. Use it in a `with` block, or call `close`, to release its memory at a known time.
+
+    Attributes
+    ----------
+    device : str
+        "cuda:<number>" or "cpu".
+    device_name : str
+        Such as "NVIDIA H100 80GB HBM3".
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: str | None = None,
+        *,
+        tuning: Any = None,
+        specialize: bool = True,
+        device_launch: bool = False,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"graph must be an ng.Graph, not {check.shown(graph)}")
+        if tuning is not None:
+            raise TypeError(f"tuning must be None, not {check.shown(tuning)}")
+        specialize, device_launch = (
+            check.flag(specialize, "specialize"),
+            check.flag(device_launch, "device_launch"),
+        )
+        callbacks.refuse_inside()
+        blueprint, opened = graph._blueprint(), open_device(device)
+        self.device, self.device_name = opened.label, opened.name
+        settings = Settings(specialize, checked=opened.ordinal is None)
+        with traced("numgraph instantiate"):
+            self._state: State | None = State(blueprint, opened, settings, device_launch)
+        self._set_by_user: set[str] = set()
+        self._lock = threading.RLock()
+        self._finalizer = weakref.finalize(self, callbacks.outside, _drop, self._state)
+        self._finalizer.atexit = False
+
+    @contextmanager
+    def _open(self) -> Iterator[State]:
+        callbacks.refuse_inside()
+        with self._lock:
+            if self._state is None:
+                raise ClosedError("this executable is closed")
+            yield self._state
+
+    def run(self, /, **params: Any) -> None:
+        """Set parameters, which stay set, run once from the present state, and wait.
+
+        The run comes after earlier work on the default stream, and on the streams that bound arrays name.
+        """
+        with self._open() as state, traced("numgraph run"):
+            self._set(state, params)
+            state.start(None)
+            state.wait()
+
+    def start(self, stream: Any = None) -> None:
+        """Begin a run and return. `stream` may be of Numba, CuPy, PyTorch or cuda.core, or a raw handle."""
+        with self._open() as state, traced("numgraph start"):
+            state.start(stream)
+
+    def synchronize(self) -> None:
+        """Wait for the runs that were started, and raise the first error that they met."""
+        with self._open() as state:
+            state.wait()
+
+    def _set(self, state: State, params: dict[str, Any]) -> None:
+        if params:
+            state.set(read_values(state.blueprint.params, params))
+            self._set_by_user.update(params)
+
+    def update(self, graph: Graph = ..., /, **params: Any) -> None:  # type: ignore[assignment]
+        """Set parameters, or take over the edits of a graph of the same topology.
+
+        Parameters change through node updates, with no compile. Floats round to the parameter's type;
+        a value that it cannot hold is refused. With a graph, the arrays keep their state, and the
+        parameters that were set keep their values. Runs already started are not affected.
+        """
+        with self._open() as state:
+            if graph is ...:
+                self._set(state, params)
+                return
+            if not isinstance(graph, Graph):
+                raise TypeError(
+                    f"update takes an ng.Graph, or parameters as keywords, not {check.shown(graph)}"
+                )
+            blueprint = takeover.carry_over(state.blueprint, graph._blueprint())
+            changes = read_values(blueprint.params, params)
+            kept = {name: state.values[name] for name in self._set_by_user & state.values.keys()}
+            owned = state.machine.owned
+            heirs = {
+                new: old
+                for new, old in takeover.heirs(state.blueprint, blueprint).items()
+                if old in owned and new not in owned
+            }
+            owned.update({new: owned[old] for new, old in heirs.items()})
+            try:
+                state.load(blueprint, state.values | defaults(blueprint.params) | kept)
+            except BaseException:
+                for new in heirs:
+                    del owned[new]
+                raise
+            state.set(changes)
+            self._set_by_user.update(params)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The present value of each parameter."""
+        with self._open() as state:
+            return {name: state.values[name][0] for name in state.blueprint.params}
+
+    def _array(self, state: State, which: Any) -> Array:
+        if isinstance(which, str):
+            if which not in state.blueprint.named:
+                raise ValueError(check.unknown("array", which, state.blueprint.named))
+            return state.blueprint.named[which]
+        array = as_array(which)
+        if array is None:
+            hint = "; for one element, use a slice: a[i:i + 1]" if isinstance(which, Expr) else ""
+            raise TypeError(f"expected an array of the graph or its name, not {check.shown(which)}{hint}")
+        storage = array.storage
+        if array.picks or storage.kind == "allocated":
+            raise ValueError(f"{array} exists only during a run; copy it to an array from g.zeros")
+        if (
+            not storage.foreign
+            and storage not in state.machine.owned
+            and storage.graph not in state.blueprint.graphs
+        ):
+            raise ValueError(f"{array} belongs to another graph")
+        return array
+
+    def read(self, array_or_name: Any) -> np.ndarray:
+        """Wait, and return a NumPy copy of an array."""
+        with self._open() as state:
+            array = self._array(state, array_or_name)
+            state.wait()
+            return state.read(array)
+
+    def write(self, array_or_name: Any, data: Any) -> None:
+        """Wait, and replace an array's contents with `data`: of the same shape, or one value for all."""
+        with self._open() as state:
+            array = self._array(state, array_or_name)
+            if not array.storage.writable:
+                raise ValueError(f"{array} is read-only")
+            listed = array.dtype.names and isinstance(data, list | tuple)
+            contents = make.converted(data if listed else host_copy(data, "data"), array.dtype, "data")
+            if contents.ndim and contents.shape != array.shape:
+                raise ValueError(f"data has shape {contents.shape}, but {array} has {array.shape}")
+            state.wait()
+            state.write(array, contents)
+
+    def view(self, array_or_name: Any) -> Any:
+        """Return an array without a copy, for DLPack and the CUDA (on the CPU, NumPy's) array interface.
+
+        It keeps its memory alive, even after `close`. Handing it to a library waits for runs in flight.
+        """
+        with self._open() as state:
+            array = self._array(state, array_or_name)
+            if array.storage.kind == "host":
+                raise ValueError(
+                    f"{array} is the caller's NumPy array, which needs no view; or use g.array(data)"
+                )
+            state.wait()
+            address, owner = state.locate(array)
+            return View(array, address, state.device.ordinal, owner, state.machine.stream.synchronize)
+
+    def reset(self) -> None:
+        """Give the arrays their first contents again. Parameters keep their values."""
+        with self._open() as state:
+            state.reset()
+
+    def __getitem__(self, node: Node) -> ExecutableNode:
+        """Return this executable's own copy of a node, to update or disable it."""
+        if not isinstance(node, Node):
+            raise TypeError(
+                f"an executable is indexed by a node, not {check.shown(node)}; for an array, use read"
+            )
+        own = ExecutableNode(self, node)
+        with self._open() as state:
+            own._item(state)
+        return own
+
+    @property
+    def handle(self) -> Any:
+        """The raw `CUgraphExec`. An update of a node may replace it."""
+        with self._open() as state:
+            return state.machine.runner.handle("exec")
+
+    @property
+    def graph_handle(self) -> Any:
+        """The raw `CUgraph` that `handle` was instantiated from."""
+        with self._open() as state:
+            return state.machine.runner.handle("graph")
+
+    def close(self) -> None:
+        """Wait for runs in flight, raising any error that they met, and release everything."""
+        callbacks.refuse_inside()
+        with self._lock:
+            state, self._state = self._state, None
+            self._finalizer.detach()
+            if state is not None:
+                state.wait()
+
+    def __enter__(self) -> Executable:
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        with suppress(*[Error] * (kind is not None)):
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * (self._state is None)}Executable on {self.device}>"
+
+
+class ExecutableNode:
+    """One node of one executable: `sim[node]`."""
+
+    def __init__(self, executable: Executable, node: Node) -> None:
+        self._executable, self._node = executable, node
+
+    def _item(self, state: State) -> Item:
+        self._node._check_alive()
+        for item in walk(*state.blueprint.body.items):
+            if item.serial == self._node._serial:
+                return item
+        raise GraphError(
+            f"{self._node} is no part of this executable: it is of another graph, or was added later"
+        )
+
+    def _change(self, edit: Callable[[Item], Item]) -> None:
+        with self._executable._open() as state:
+            new, old = edit(self._item(state)), state.blueprint
+            body = map_items(old.body, lambda item: new if item.serial == new.serial else item)
+            sorted_items(body)
+            gathered = assemble(old.graph, body)
+            graphs = tuple(dict.fromkeys((*old.graphs, *gathered.graphs)))
+            blueprint = old._replace(body=body, params=gathered.params, named=gathered.named, graphs=graphs)
+            state.load(blueprint, defaults(blueprint.params) | state.values)
+
+    def update(self, **changes: Any) -> None:
+        """Change some operands, as `Node.update` does, in this executable alone.
+
+        It may compile or instantiate again. State, addresses and views survive.
+        """
+        self._change(lambda item: item._replace(op=self._node._checked(make.updated(item.op, changes))))
+
+    @property
+    def enabled(self) -> bool:
+        """Whether the node runs. A disabled node still orders the nodes around it."""
+        with self._executable._open() as state:
+            return self._item(state).enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        enabled = check.flag(value, "enabled")
+        if self._node.kind in ("allocate", "free") and not enabled:
+            raise GraphError(
+                f"{self._node} cannot be disabled: memory would be used outside its lifetime, or leak"
+            )
+        self._change(lambda item: item._replace(enabled=enabled))
+
+    @property
+    def handles(self) -> list[Any]:
+        """The raw `CUgraphNode`s that the node became: several, if a loop around it was unrolled."""
+        with self._executable._open() as state:
+            return state.machine.runner.handle(self._item(state).serial)

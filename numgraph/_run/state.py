@@ -1,0 +1,160 @@
+"""An executable's program and memory, and the transfers around a run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numgraph._errors import GraphError
+from numgraph._graph.arrays import Array, Storage, bytes_at, host_view
+from numgraph._graph.blueprint import Blueprint, arrays_in
+from numgraph._plan.planner import plan
+from numgraph._plan.steps import Settings
+from numgraph._run import callbacks
+from numgraph._run.device import Device
+from numgraph._run.machine import Machine, first_states
+from numgraph._run.mirrors import Mirrors
+from numgraph._run.values import defaults
+
+
+class State:
+    blueprint: Blueprint
+    values: dict[str, np.ndarray]
+
+    def __init__(self, blueprint: Blueprint, device: Device, settings: Settings, device_launch: bool) -> None:
+        self.device, self.settings, self.device_launch = device, settings, device_launch
+        self.machine = Machine(device)
+        self.running = False
+        #: What an earlier program needs until the run that uses it has ended.
+        self._retired: list[Any] = []
+        self._error: BaseException | None = None
+        self.load(blueprint, defaults(blueprint.params))
+
+    def load(self, blueprint: Blueprint, values: dict[str, np.ndarray]) -> None:
+        """Switch to another description, keeping the arrays. A failure changes nothing."""
+        blueprint.check_complete()
+        used: dict[Any, tuple[Array, bool]] = {}
+        for array, written in arrays_in(*blueprint.body.items):
+            if array.storage.foreign:
+                used[array.key] = array, written or used.get(array.key, (array, False))[1]
+        on_device = [array for array, _ in used.values() if array.storage.kind == "device"]
+        for array in on_device:
+            if array.size:
+                self.device.check_reach(array.address, str(array))
+        mirrors = Mirrors((array for array, _ in used.values()), ("host",), "scratch")
+        program = plan(blueprint.body, self.settings, mirrors.rename)
+        if self.running and (self._copied_back or self.machine.program.sites or len(self._retired) > 64):
+            self._finish()
+        earlier = (self.blueprint, self.machine.runner, self.machine.placement) if self.running else None
+        self.machine.load(program, values, self.device_launch)
+        self._retired += [earlier] if earlier else []
+        self.blueprint, self.values, self._mirrors = blueprint, values, mirrors
+        self._owners = [array.storage.owner for array in on_device]
+        self.writes_bound = next((array for array, written in used.values() if written), None)
+        placed = self.machine.placement.bases
+        self._copied_back: list[Array] = [
+            array
+            for array, written in used.values()
+            if written
+            and array.storage.kind == "host"
+            and array.size
+            and mirrors.rename(array).storage in placed
+        ]
+
+    def set(self, changes: dict[str, np.ndarray]) -> None:
+        values, machine = self.values | changes, self.machine
+        seeded = [
+            s for s in machine.owned if s.seeding is not None and changes.keys() & s.seeding[0].params.keys()
+        ]
+        states = [first_states(storage, values)[0] for storage in seeded]
+        machine.set(values, changes)
+        self.values = values
+        for storage, contents in zip(seeded, states):
+            machine.stream.upload(machine.owned[storage].address, contents)
+
+    def start(self, on: Any) -> None:
+        machine = self.machine
+        if self.running and self._copied_back:
+            self._finish()
+        machine.stream.follow(self._owners)
+        for mirror in self._mirrors.all:
+            if mirror.storage in machine.placement.bases:
+                data = bytes_at(mirror.low, mirror.high - mirror.low).copy()
+                machine.stream.upload(machine.placement.bases[mirror.storage] + mirror.offset, data)
+        machine.runner.launch(machine.stream, on)
+        self.running = True
+
+    def _finish(self) -> None:
+        """Wait, copy NumPy arrays back, and keep any error for the user's next wait."""
+        self.machine.stream.synchronize()
+        if not self.running:
+            return
+        self.running, self._retired = False, []
+        for array in self._copied_back:
+            contents = self._download(array, self.machine.placement.address(self._mirrors.rename(array)))
+            host_view(array, array.address)[...] = contents
+        error = self.machine.take_error()
+        self._error = self._error or error
+
+    def wait(self) -> None:
+        callbacks.refuse_inside()
+        self._finish()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def locate(self, array: Array) -> tuple[int, Any]:
+        """Return an array's address on the device, and what keeps it alive."""
+        storage = array.storage
+        if storage.kind == "device":
+            if array.size:
+                self.device.check_reach(array.address, str(array))
+            self.machine.stream.follow([storage.owner])
+            return array.address, storage.owner
+        memory = self.machine.memory_of(storage, self.values)
+        return memory.address + array.address, memory
+
+    def _download(self, array: Array, address: int) -> np.ndarray:
+        """Fetch every byte that `array` spans, and lay the array over them."""
+        low, high = array.span
+        data = np.empty(high - low, np.uint8)
+        self.machine.stream.download(data, address + low - array.address)
+        self.machine.stream.synchronize()
+        return host_view(array, data.ctypes.data + array.address - low, data)
+
+    def read(self, array: Array) -> np.ndarray:
+        if array.storage.kind == "host":
+            return host_view(array, array.address).copy()
+        contents = self._download(array, self.locate(array)[0])
+        return contents if array.layout != "A" else contents.copy()
+
+    def write(self, array: Array, data: np.ndarray) -> None:
+        if array.storage.kind == "host":
+            host_view(array, array.address)[...] = data
+            return
+        address, (low, high) = self.locate(array)[0], array.span
+        order: Any = array.layout
+        contents = (
+            self._download(array, address) if order == "A" else np.empty(array.shape, array.dtype, order)
+        )
+        contents[...] = data
+        span = bytes_at(contents.ctypes.data + low - array.address, high - low, contents)
+        self.machine.stream.upload(address + low - array.address, span)
+        self.machine.stream.synchronize()
+
+    def reset(self) -> None:
+        if self.writes_bound is not None:
+            raise GraphError(
+                f"the graph writes the caller's {self.writes_bound}, whose first contents it does not have. "
+                "Restore it with sim.write, or let the graph own it: g.array(data)."
+            )
+        self.wait()
+        current: dict[int, Storage] = {}
+        for storage, memory in list(self.machine.owned.items()):
+            # After an update from another graph, that graph's first contents count.
+            if memory.address not in current or storage.graph in self.blueprint.graphs:
+                current[memory.address] = storage
+        for storage in current.values():
+            self.machine.initialize(storage, self.machine.owned[storage], self.values)
+        self.machine.stream.synchronize()

@@ -1,0 +1,1 @@
+"""Parameter sweeps: points, strategies and results."""
