@@ -9,6 +9,7 @@ from numgraph._graph.expr import Expr, Param
 from numgraph._graph.graph import Graph
 from numgraph._graph.nodes import Node
 from numgraph._run.executable import Executable
+from numgraph._sweep.sweep import Sweep, sweep
 from numgraph._version import __version__
 
 __all__ = [
@@ -25,8 +26,10 @@ __all__ = [
     "Linked",
     "Node",
     "Param",
+    "Sweep",
     "__version__",
     "compile",
     "current_graph",
     "link",
+    "sweep",
 ]

@@ -1,0 +1,95 @@
+"""Times numgraph and its peers in one process, and prints their ratios when all have run."""
+
+import statistics
+import time
+
+import pytest
+from numba import cuda
+
+_LINES = []
+#: A contender runs at least 3 times, and up to 15 while that takes under this many seconds.
+_PATIENCE = 0.6
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and this machine has none"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache_and_plain_numba(tmp_path_factory):
+    from numgraph._compile._numba.frontend import contexts
+
+    # The peers are plain Numba, which under NumPy 2.5 cannot load its registries by itself.
+    contexts()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NUMGRAPH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def _shown(seconds):
+    return (
+        f"{seconds:.3g} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds >= 1e-3
+        else f"{seconds * 1e6:.3g} µs"
+    )
+
+
+def _warm_up(function):
+    """Return the function's result, and how many rounds to time it for."""
+    began = time.perf_counter()
+    returned = function()
+    return returned, max(3, min(15, int(_PATIENCE / (time.perf_counter() - began))))
+
+
+def _median(function, rounds):
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+@pytest.fixture
+def note():
+    """Add a line to the report."""
+    return _LINES.append
+
+
+@pytest.fixture
+def race(benchmark, note):
+    """Time each contender after a warm-up, and return what each gave in it.
+
+    The first contender is numgraph, and goes to pytest-benchmark. `scale` multiplies the time of a
+    peer that did only part of the work.
+    """
+
+    def run(title, contenders, scale=None):
+        results, times = {}, {}
+        for name, function in contenders.items():
+            results[name], rounds = _warm_up(function)
+            if not times and benchmark.stats is None and benchmark.enabled:
+                benchmark.pedantic(function, rounds=max(rounds, 5))
+                times[name] = benchmark.stats.stats.median
+            else:
+                times[name] = _median(function, rounds) * (scale or {}).get(name, 1)
+        note(title)
+        first = next(iter(times.values()))
+        for name, seconds in times.items():
+            label = f" (a part, multiplied by {scale[name]:g})" if name in (scale or {}) else ""
+            note(f"    {name + label:<58}{_shown(seconds):>10}{seconds / first:>10.2f}x")
+        benchmark.extra_info[title] = times
+        return results
+
+    return run
+
+
+def pytest_terminal_summary(terminalreporter):
+    device = cuda.get_current_device().name if cuda.is_available() else "no GPU"
+    terminalreporter.section(f"medians, and each as a multiple of the first ({device})")
+    for line in _LINES:
+        terminalreporter.line(line)

@@ -1,0 +1,154 @@
+"""Runs the points of one recipe through several executables, each on a stream of its own."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numgraph._compile.faults import STATUS
+from numgraph._errors import DeviceError, OutOfMemoryError
+from numgraph._graph.arrays import Storage
+from numgraph._graph.blueprint import walk
+from numgraph._graph.ops import Launch
+from numgraph._plan import host
+from numgraph._plan.planner import plan
+from numgraph._plan.steps import CELL_BYTES, Call, Program, Settings, stride_of
+from numgraph._run.device import Device
+from numgraph._run.faults import exception_for
+from numgraph._run.machine import Machine, first_states
+from numgraph._run.values import defaults
+from numgraph._sweep import strategies
+from numgraph._sweep.recipe import Recipe
+
+#: For each swept parameter and each given array: a row for each point.
+Columns = Mapping[str, np.ndarray]
+
+
+class Batch(NamedTuple):
+    """Results that are valid until the next batch is asked for."""
+
+    points: np.ndarray
+    outputs: dict[str, np.ndarray]
+    faulted: np.ndarray
+    first_fault: BaseException | None
+
+
+class Lane:
+    def __init__(self, recipe: Recipe, program: Program, device: Device, capacity: int, shared: Any) -> None:
+        self.recipe, self.program = recipe, program
+        self.values = defaults(recipe.model.params)
+        self.machine = Machine(device, capacity, shared)
+        self.machine.load(program, self.values)
+        # Other lanes use the shared arrays that this one has just uploaded.
+        self.machine.stream.synchronize()
+        incoming = [storage for _, storage in program.columns.values()]
+        incoming += [*recipe.seeded.values(), *(array.storage for array in recipe.inputs.values())]
+        bases = self.machine.placement.bases
+        self._incoming = [storage for storage in incoming if storage in bases]
+        self._outgoing = [s for s in (recipe.results.storage, program.status) if s in bases]
+        sizes = {s: stride_of(s) * capacity for s in (*incoming, recipe.results.storage, program.status)}
+        staging, self._rows, offset = device.staging(sum(sizes.values())), {}, 0
+        staging[:] = 0
+        for storage, size in sizes.items():
+            self._rows[storage] = staging[offset : offset + size].reshape(capacity, -1)
+            offset += size
+        self._points = np.empty(0, int)
+
+    def _stage(self, storage: Storage, rows: np.ndarray) -> None:
+        flat = np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
+        self._rows[storage][: len(self._points), : storage.nbytes] = flat
+
+    def submit(self, points: np.ndarray, columns: Columns) -> None:
+        recipe, machine, count = self.recipe, self.machine, len(points)
+        self._points = points
+        values = self.values | {name: columns[name] for name in recipe.swept}
+        if self.program.settings.batched:
+            machine.set(values, (), count)
+        else:
+            machine.set(values, recipe.swept)
+        for expr, storage in self.program.columns.values():
+            host.write_cells(self._rows[storage][:count, :CELL_BYTES], expr, values)
+        for original, storage in recipe.seeded.items():
+            self._stage(storage, first_states(original, values))
+        for name, array in recipe.inputs.items():
+            self._stage(array.storage, columns[name])
+        bases = machine.placement.bases
+        for storage in self._incoming:
+            machine.stream.upload(bases[storage], self._rows[storage][:count])
+        machine.clear_status()
+        machine.runner.launch(machine.stream)
+        for storage in self._outgoing:
+            if storage is not self.program.status or self.program.sites:
+                machine.stream.download(self._rows[storage][:count], bases[storage])
+
+    def _records(self, storage: Storage, dtype: np.dtype) -> np.ndarray:
+        rows = self._rows[storage]
+        return np.ndarray(len(self._points), dtype, rows, strides=rows.strides[:1])
+
+    def collect(self) -> Batch:
+        self.machine.stream.synchronize()
+        errors = self.machine.errors
+        if errors:
+            error, errors[:] = errors[0], []
+            raise error
+        results = self._records(self.recipe.results.storage, self.recipe.results.dtype)
+        status = self._records(self.program.status, STATUS)
+        faulted = status["code"] != 0
+        fault = exception_for(status[faulted.argmax()], self.program.sites) if faulted.any() else None
+        return Batch(
+            self._points, {name: results[name] for name in results.dtype.names or ()}, faulted, fault
+        )
+
+
+class Engine:
+    def __init__(
+        self, recipe: Recipe, device: Device, strategy: str, specialize: bool, points: int | None
+    ) -> None:
+        self.choice = strategies.choose(strategy, recipe, device)
+        swept = recipe.swept if self.choice.strategy == "batch" else None
+        program = plan(recipe.body, Settings(specialize, device.ordinal is None, swept))
+        #: The entries of the user's kernels, each of which is one compile.
+        users = {item.op.code for item in walk(*recipe.model.body.items) if isinstance(item.op, Launch)}
+        self.forms = {s.form for s in program.block.walk() if isinstance(s, Call) and s.form.code in users}
+        lanes, capacity = strategies.lanes_and_capacity(recipe, program, device, points)
+        shared: dict[Storage, Any] = {}
+        self.lanes: list[Lane] = []
+        while len(self.lanes) < lanes:
+            try:
+                self.lanes.append(Lane(recipe, program, device, capacity, shared))
+            except OutOfMemoryError:
+                if capacity == 1 and not self.lanes:
+                    raise
+                lanes, self.lanes = (lanes, []) if capacity > 1 else (len(self.lanes), self.lanes)
+                capacity = -(-capacity // 2)
+        self.capacity = capacity
+
+    def run(
+        self, groups: Iterable[range | np.ndarray], columns: Callable[[np.ndarray], Columns]
+    ) -> Iterator[Batch]:
+        """Yield the results of each group of points, in order. `columns` gives the values for some of them."""
+        idle, busy = list(self.lanes), collections.deque[Lane]()
+        try:
+            for group in groups:
+                size = strategies.even_share(len(group), len(self.lanes), self.capacity)
+                for first in range(0, len(group), size):
+                    if not idle:
+                        yield busy[0].collect()
+                        idle.append(busy.popleft())
+                    part = group[first : first + size]
+                    points = np.arange(part.start, part.stop) if isinstance(part, range) else part
+                    busy.append(idle.pop())
+                    busy[-1].submit(points, columns(points))
+            while busy:
+                yield busy[0].collect()
+                busy.popleft()
+        finally:
+            # Whatever went wrong, no lane may still be writing memory that is about to be freed or used again.
+            for lane in busy:
+                with suppress(DeviceError):
+                    lane.machine.stream.abandon(True)
+                lane.machine.errors.clear()

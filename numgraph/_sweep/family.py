@@ -1,0 +1,153 @@
+"""Graphs that differ only in contents and in values that are not compiled in, joined into one model."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numgraph._compile.code import Code
+from numgraph._graph import ops
+from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.blueprint import Body, Item, bodies_of, map_items
+from numgraph._graph.expr import Expr, Param, constant
+from numgraph._sweep.identity import function_identity
+from numgraph._sweep.model import Model
+from numgraph._sweep.recipe import all_bytes
+
+
+def _fill_by_expression(item: Item) -> Item:
+    op = item.op
+    if isinstance(op, ops.Fill) and isinstance(op.value, bytes) and op.dst.dtype.kind in "biufc":
+        return item._replace(op=op.replace(value=constant(np.frombuffer(op.value, op.dst.dtype)[0])))
+    return item
+
+
+def _with_constants(model: Model, replace: Callable[[Expr], Expr]) -> tuple[Model, list[Storage]]:
+    """Pass each constant to `replace`, in a fixed order. Also return the storages, in order of first use."""
+    storages: dict[Storage, Storage] = {}
+
+    def lower(expr: Expr, done: dict[int, Expr] | None = None) -> Expr:
+        done = {} if done is None else done
+        if id(expr) in done:
+            return done[id(expr)]
+        if expr.op == "const":
+            return replace(expr)
+        # An exponent decides how a power is computed.
+        fixed = expr.args[1:] if expr.op in ("power", "float_power") and expr.args[1].op == "const" else ()
+        args = tuple(lower(arg, done) for arg in expr.args[: len(expr.args) - len(fixed)])
+        done[id(expr)] = Expr(expr.op, (*args, *fixed), expr.dtype, expr.weak, expr.data) if args else expr
+        return done[id(expr)]
+
+    def rename(array: Array) -> Array:
+        old = array.storage
+        if old not in storages:
+            seeding = old.seeding and (lower(old.seeding[0]), old.seeding[1])
+            storages[old] = dataclasses.replace(old, seeding=seeding) if seeding else old
+        picks = tuple(pick._replace(position=lower(pick.position)) for pick in array.picks)
+        return array.replace(storage=storages[old], picks=picks)
+
+    mapped = model._replace(body=map_items(model.body, _fill_by_expression)).map(rename, lower)
+    return mapped, list(storages.values())
+
+
+def _placeholder(number: int, like: Expr) -> Param:
+    return Param(f"<constant {number}>", like.data.item() if like.weak else like.data)
+
+
+class Member:
+    """A model, split into its structure and its values. Neither depends on the process."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.constants: list[Expr] = []
+
+        def collect(expr: Expr) -> Expr:
+            self.constants.append(expr)
+            return _placeholder(len(self.constants), expr)
+
+        skeleton, self.storages = _with_constants(model, collect)
+        self._numbers = {storage: n for n, storage in enumerate(self.storages)}
+        text = [
+            list(self._describe(skeleton.body)),
+            [(name, param.key) for name, param in model.params.items()],
+            [(name, self._value(array)) for name, array in skeleton.named.items()],
+            [(s.kind, s.nbytes, s.seeding and (s.seeding[0].key, s.seeding[1])) for s in self.storages],
+        ]
+        self.structure = hashlib.sha256(repr(text).encode()).digest()
+        #: For each constant, each parameter's default and each storage: what tells its value from another.
+        self.values = [expr.data.tobytes() for expr in self.constants]
+        self.values += [param.default.tobytes() for param in model.params.values()]
+        self.values += [
+            b"" if s.initial is None else hashlib.sha256(s.initial.data).digest() for s in self.storages
+        ]
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, Array):
+            return self._numbers[value.storage], value.address, value.form
+        if isinstance(value, Expr | Code):
+            return value.key if isinstance(value, Expr) else value.digest
+        return function_identity(value) if callable(value) else value
+
+    def _describe(self, body: Body) -> Iterator[Any]:
+        places = {item.serial: n for n, item in enumerate(body.items)}
+        for item in body.items:
+            parts = (
+                []
+                if isinstance(item.op, ops.Embed)
+                else [self._value(value) for _, value, _ in item.op.parts()]
+            )
+            edits = [
+                sorted(places[s] for s in serials if s in places) for serials in (item.after, item.without)
+            ]
+            yield (
+                item.op.kind,
+                parts,
+                edits,
+                [(inner.case, list(self._describe(inner))) for inner in bodies_of(item)],
+            )
+
+
+class Family:
+    """Members of one structure. What differs between them becomes a parameter or an array's first contents."""
+
+    def __init__(self, members: Sequence[Member], swept: Collection[str]) -> None:
+        self.members, first = members, members[0]
+        varies = [len(set(values)) > 1 for values in zip(*(member.values for member in members))]
+        #: Equal for families that one engine can serve.
+        self.key = first.structure, tuple(None if differs else v for differs, v in zip(varies, first.values))
+        flags = iter(varies)
+        self._constants = {_placeholder(n, c).name: n for n, c in enumerate(first.constants) if next(flags)}
+        self._defaults = [name for name in first.model.params if next(flags) and name not in swept]
+        self._contents = {f"<contents {n}>": n for n in range(len(first.storages)) if next(flags)}
+
+    def model(self) -> tuple[Model, list[str], dict[str, Array]]:
+        """Return the model that serves all members, its added swept parameters, and its added inputs."""
+        first, added, count = self.members[0], {}, iter(range(len(self.members[0].constants)))
+
+        def replace(expr: Expr) -> Expr:
+            param = _placeholder(next(count), expr)
+            if param.name not in self._constants:
+                return expr
+            added[param.name] = param
+            return param
+
+        model, storages = _with_constants(first.model, replace)
+        given = {name: all_bytes(storages[n]) for name, n in self._contents.items()}
+        return model._replace(params=model.params | added), [*added, *self._defaults], given
+
+    def columns(self, which: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the values of what differs, for points whose members have the positions `which`."""
+        distinct, back = np.unique(which, return_inverse=True)
+        members = [self.members[n] for n in distinct]
+        rows: dict[str, Any] = {
+            name: [m.constants[n].data for m in members] for name, n in self._constants.items()
+        }
+        rows |= {name: [m.model.params[name].default for m in members] for name in self._defaults}
+        for name, n in self._contents.items():
+            storages = [member.storages[n] for member in members]
+            rows[name] = [np.zeros(s.nbytes, np.uint8) if s.initial is None else s.initial for s in storages]
+        return {name: np.array(values)[back] for name, values in rows.items()}

@@ -1,0 +1,194 @@
+"""Reads the points of a sweep, in whatever form the user has them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from numgraph import _checks as check
+from numgraph._errors import user_line
+from numgraph._graph.arrays import Array
+from numgraph._graph.expr import Param
+from numgraph._graph.foreign import as_array, host_copy
+from numgraph._graph.make import converted
+from numgraph._sweep.model import Model
+
+MAX_POINTS = 10**9
+_FORMS = "a dict of sequences, a DataFrame, a structured array or a list of dicts"
+
+
+def _entries(value: Any, name: str) -> Any:
+    """Read one entry of a dict of points as a sequence. A single value is a sequence of one."""
+    if isinstance(value, set | frozenset | Mapping):
+        raise TypeError(f"axis {name!r} must be a sequence, whose order is known, not {check.shown(value)}")
+    if isinstance(value, range) and len(value) > MAX_POINTS:
+        raise ValueError(
+            f"axis {name!r} has {len(value):,} values; a sweep has at most {MAX_POINTS:,} points"
+        )
+    if isinstance(value, range):
+        return np.arange(value.start, value.stop, value.step)
+    if isinstance(value, np.ma.MaskedArray):
+        return value.tolist()
+    if hasattr(value, "to_numpy") or as_array(value) is not None:
+        value = value.to_numpy() if hasattr(value, "to_numpy") else host_copy(value, f"axis {name!r}")
+        return value if value.ndim else value.reshape(1)
+    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str | bytes) else [value]
+
+
+def _is_empty(value: Any) -> bool:
+    missing = value is None or type(value).__name__ in ("NAType", "NaTType") or value is np.ma.masked
+    return missing or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
+class Points:
+    """The values of each axis, and which of them each point takes. Points are numbered in C order."""
+
+    def __init__(self, given: Any) -> None:
+        #: Row labels of a table; `None` for a grid, which has every combination.
+        self.labels: Any = None
+        if isinstance(given, Mapping):
+            self.axes = {check.text(name, "an axis's name"): _entries(v, name) for name, v in given.items()}
+        elif hasattr(given, "columns") and hasattr(given, "iloc"):
+            if not given.columns.is_unique:
+                raise ValueError(f"column {given.columns[given.columns.duplicated()][0]!r} appears twice")
+            self.axes = {
+                check.text(name, "a column's name"): given[name].to_numpy() for name in given.columns
+            }
+            self.labels = given.index
+        elif isinstance(given, np.ndarray) and given.dtype.names and given.ndim <= 1:
+            self.axes = {name: _entries(np.atleast_1d(given)[name], name) for name in given.dtype.names}
+            self.labels = range(given.size)
+        elif isinstance(given, list | tuple) and all(isinstance(row, Mapping) for row in given):
+            names = dict.fromkeys(check.text(name, "an axis's name") for row in given for name in row)
+            self.axes = {name: [row.get(name) for row in given] for name in names}
+            self.labels = range(len(given))
+        else:
+            raise TypeError(f"points must be {_FORMS}, not {check.shown(given)}")
+        #: The values as the device takes them, and as the result shows them. `resolve` fills these in.
+        self.values: dict[str, Any] = {}
+        self.shown: dict[str, np.ndarray] = {}
+        self.arrays: list[str] = []
+        for name, values in self.axes.items():
+            self._refuse_empty_cells(name, values)
+
+    def _cell(self, name: str, position: int) -> str:
+        if self.labels is None:
+            return f"axis {name!r}, entry {position}"
+        label = self.labels[position]
+        return f"column {name!r}, row {position}" + (
+            f" (labelled {label})" if str(label) != str(position) else ""
+        )
+
+    def _refuse_empty_cells(self, name: str, values: Any) -> None:
+        if isinstance(values, np.ndarray) and values.dtype.kind != "O":
+            empty = np.flatnonzero(values != values) if values.ndim == 1 and self.labels is not None else []
+        else:
+            empty = [n for n, value in enumerate(values) if self.labels is not None and _is_empty(value)]
+        if len(empty):
+            raise ValueError(f"{self._cell(name, empty[0])} is empty")
+
+    def resolve(self, model: Model | None, arguments: Collection[str]) -> None:
+        """Check every axis against the model, and convert its values. With no points there may be no model."""
+        for name, values in self.axes.items():
+            if name in arguments or model is None:
+                self.values[name] = values
+                numeric = all(isinstance(v, int | float | np.number | np.bool_) for v in values)
+                self.shown[name] = np.array(
+                    [v if numeric else getattr(v, "__name__", str(v)) for v in values]
+                )
+            elif name in model.params:
+                self._resolve_parameter(model.params[name], values)
+            elif name in model.named:
+                self.values[name] = self._first_contents(name, model.named[name], values)
+                self.arrays.append(name)
+            else:
+                known = [*arguments, *model.params, *model.named]
+                raise ValueError(check.unknown("parameter, array or argument of the model", name, known))
+        if self.size > MAX_POINTS:
+            raise ValueError(f"these axes make {self.size:,} points; a sweep has at most {MAX_POINTS:,}")
+
+    def _resolve_parameter(self, param: Param, values: Any) -> None:
+        name = param.name
+        try:
+            plain = values.tolist() if isinstance(values, np.ndarray) and values.dtype.kind == "O" else values
+            given = np.asarray(plain) if len(values) else np.empty(0, param.dtype)
+            exact = converted(given, param.dtype, name)
+            # NumPy reads a list as floats if it mixes small integers with huge ones, or with floats.
+            rounded = given is not plain and param.dtype.kind in "iu" and given.dtype.kind == "f"
+            if given.ndim != 1 or rounded or (given != given).any():
+                raise ValueError(name)
+        except (TypeError, ValueError, OverflowError):
+            given = exact = np.array(
+                [self._one(param, value, n) for n, value in enumerate(values)], param.dtype
+            )
+        self.values[name], self.shown[name] = (
+            exact.copy(),
+            (exact if param.dtype.kind in "biu" else given).copy(),
+        )
+        if given.dtype != exact.dtype and (lost := len(np.unique(given)) - len(np.unique(exact))):
+            message = (
+                f"{lost} distinct values of {name!r} round to the same {param.dtype} as another one does"
+            )
+            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+
+    def _one(self, param: Param, value: Any, position: int) -> Any:
+        cell = self._cell(param.name, position)
+        if _is_empty(value):
+            raise ValueError(f"{cell} is empty")
+        result = converted(value, param.dtype, cell)
+        if result.ndim:
+            raise ValueError(f"{cell} must be one number, not {check.shown(value)}")
+        return result[()]
+
+    def _first_contents(self, name: str, array: Array, values: Any) -> np.ndarray:
+        if (
+            self.labels is None
+            and array.ndim
+            and len(values) == len(array)
+            and np.ndim(values[0]) == array.ndim - 1
+        ):
+            values = [values]
+        rows = np.empty((len(values), *array.shape), array.dtype)
+        for n, value in enumerate(values):
+            cell = self._cell(name, n)
+            contents = converted(host_copy(value, cell), array.dtype, cell)
+            if contents.shape != array.shape:
+                raise ValueError(f"{cell} has shape {contents.shape}, but array {name!r} has {array.shape}")
+            rows[n] = contents
+        return rows
+
+    def _dim(self, name: str) -> str:
+        return f"{name}_initial" if name in self.arrays else name
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(map(self._dim, self.axes)) if self.labels is None else ("point",)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.values.values())) if self.labels is None else (len(self.labels),)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def positions(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """For each axis: which of its values each of `points` takes."""
+        if self.labels is not None or not self.axes:
+            return dict.fromkeys(self.axes, points)
+        return dict(zip(self.axes, np.unravel_index(points, self.shape)))
+
+    def coords(self) -> dict[str, tuple[str, np.ndarray]]:
+        if self.labels is None:
+            values = {
+                self._dim(name): self.shown.get(name, np.arange(n)) for name, n in zip(self.axes, self.shape)
+            }
+            return {dim: (dim, axis) for dim, axis in values.items()}
+        labels = np.arange(len(self.labels)) if isinstance(self.labels, range) else np.asarray(self.labels)
+        if labels.dtype.kind not in "biufmM":
+            labels = np.array([str(label) for label in self.labels], str)
+        return {name: ("point", values) for name, values in ({"point": labels} | self.shown).items()}

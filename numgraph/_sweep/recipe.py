@@ -1,0 +1,72 @@
+"""What one point of a sweep does: restore the state, run the model, gather the outputs.
+
+All three are nodes of one graph, so a launch needs no help from the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from numgraph._errors import Line
+from numgraph._graph import ops
+from numgraph._graph.arrays import Array, Storage, new_array
+from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in
+from numgraph._sweep.model import Model
+
+_BYTE = np.dtype(np.uint8)
+_ALIGNMENT = 16
+
+
+def all_bytes(storage: Storage) -> Array:
+    return Array(storage, 0, (storage.nbytes,), (1,), _BYTE)
+
+
+def result_type(model: Model, outputs: Sequence[str]) -> np.dtype:
+    """Return the record that holds one point's outputs."""
+    arrays, offsets, size = [model.named[name] for name in outputs], [], 0
+    for array in arrays:
+        offsets.append(size)
+        size += array.nbytes + -array.nbytes % _ALIGNMENT
+    formats = [(array.dtype, array.shape) for array in arrays]
+    return np.dtype({"names": list(outputs), "formats": formats, "offsets": offsets, "itemsize": size or 1})
+
+
+class Recipe:
+    """`swept` names the parameters that vary; `given` holds the arrays whose first contents do."""
+
+    def __init__(
+        self, model: Model, outputs: Sequence[str], swept: Collection[str], given: Mapping[str, Array]
+    ) -> None:
+        self.model, self.swept = model, frozenset(swept)
+        used = [*arrays_in(*model.body.items), *((model.named[name], False) for name in outputs)]
+        owned = dict.fromkeys(array.storage for array, _ in used if array.storage.kind == "owned")
+        seeded = [
+            s for s in owned if s.seeding is not None and not self.swept.isdisjoint(s.seeding[0].params)
+        ]
+        changing = [
+            *(array.storage for array, written in used if written),
+            *(a.storage for a in given.values()),
+        ]
+        #: Each point's own copy of what is written or swept. All points share the rest.
+        self.working = {s: Storage("scratch", s.nbytes) for s in (*changing, *seeded) if s.kind == "owned"}
+        #: Where the host puts each point's random states, and its first contents of `given`.
+        self.seeded = {storage: self.working[storage] for storage in seeded}
+        self.inputs = {name: new_array("scratch", array.shape, array.dtype) for name, array in given.items()}
+        self.results = new_array("scratch", (), result_type(model, outputs))
+
+        steps: list[ops.Op] = [self._restore(storage) for storage in self.working if storage not in seeded]
+        steps += [ops.Copy(self._own(array), self.inputs[name]) for name, array in given.items()]
+        steps.append(ops.Embed(Blueprint(model.map(self._own).body, {}, {}, ())))
+        steps += [ops.Copy(self.results.select(name)[0], self._own(model.named[name])) for name in outputs]
+        self.body = Body(tuple(Item(-n, op, Line("<sweep>", 0)) for n, op in enumerate(steps, 2)))
+
+    def _own(self, array: Array) -> Array:
+        return array.replace(storage=self.working.get(array.storage, array.storage))
+
+    def _restore(self, storage: Storage) -> ops.Op:
+        target = all_bytes(self.working[storage])
+        if storage.initial is None and storage.seeding is None:
+            return ops.Fill(target, b"\0", ops.Given())
+        return ops.Copy(target, all_bytes(storage))
