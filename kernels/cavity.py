@@ -154,6 +154,7 @@ def main():
     right.legend()
     Path("out").mkdir(exist_ok=True)
     figure.savefig("out/cavity.png", dpi=90)
+    print("Wrote out/cavity.png")
 
 
 if __name__ == "__main__":

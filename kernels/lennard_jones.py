@@ -149,6 +149,7 @@ def main():
     ax.legend(ncols=4, loc="upper right")
     Path("out").mkdir(exist_ok=True)
     figure.savefig("out/lennard_jones.png", dpi=90)
+    print("Wrote out/lennard_jones.png")
 
 
 if __name__ == "__main__":

@@ -117,6 +117,7 @@ def main():
     ax.set(xlabel="t", ylabel="x", ylim=(-4, 4))
     Path("out").mkdir(exist_ok=True)
     figure.savefig("out/spectral.png", dpi=90)
+    print("Wrote out/spectral.png")
 
 
 if __name__ == "__main__":

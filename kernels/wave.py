@@ -97,7 +97,8 @@ def main():
     axes[0].set(ylabel="y")
     figure.colorbar(image, label="u")
     Path("out").mkdir(exist_ok=True)
-    figure.savefig("out/wave.png", dpi=90)
+    figure.savefig("out/wave.png", dpi=80)
+    print("Wrote out/wave.png")
 
 
 if __name__ == "__main__":
