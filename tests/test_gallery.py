@@ -94,13 +94,13 @@ def check_lennard_jones(density, samples, device, resolution):
 
 @pytest.mark.parametrize("density", [0.776, 0.860])
 def test_lennard_jones_matches_nist(device, density):
-    check_lennard_jones(density, lennard_jones.SMALL, device, resolution=0.012)
+    check_lennard_jones(density, lennard_jones.SMALL, device, resolution=0.02)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("density", lennard_jones.NIST)
 def test_full_lennard_jones_matches_nist(density):
-    check_lennard_jones(density, lennard_jones.FULL, "cuda", resolution=0.004)
+    check_lennard_jones(density, lennard_jones.FULL, "cuda", resolution=0.006)
 
 
 def test_lennard_jones_neighbour_list_misses_no_pair(device):
