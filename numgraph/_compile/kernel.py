@@ -139,7 +139,8 @@ class Linked:
                 "an incremental link stays LTO-IR, so it needs CUDA C++ or LTO-IR among its inputs"
             )
         self.code, self.log = linker.link("the inputs", [], now, arch, Options(), kind)
-        self._pieces = [Piece(kind, "<link>", self.code), *later]
+        # A complete link has dropped the functions that no kernel calls, so its inputs stand for it.
+        self._pieces = pieces if kind == "cubin" else [Piece(kind, "<link>", self.code), *later]
 
     @property
     def cubin(self) -> bytes:

@@ -96,7 +96,9 @@ class SwitchNode(Container):
 
     def case(self, value: int) -> AbstractContextManager[None]:
         """Begin the body that runs when the selector equals `value`."""
-        return self._case(check.integer(value, "a case"))
+        if check.integer(value, "a case", -(2**63)) >= 2**63:
+            raise ValueError(f"a case must fit int64, and {value} does not")
+        return self._case(int(value))
 
     def default(self) -> AbstractContextManager[None]:
         """Begin the body that runs when no case does."""

@@ -13,7 +13,7 @@ from numgraph import _checks as check
 from numgraph._errors import Line, refusal
 from numgraph._graph import make, ops
 from numgraph._graph.arrays import Array, Storage, array_of, overlap
-from numgraph._graph.blueprint import Blueprint, arrays_in, assemble
+from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, assemble
 from numgraph._graph.current import recording
 from numgraph._graph.expr import Expr, Origin, Param, is_scalar
 from numgraph._graph.foreign import as_array, checksum, host_copy, require_array
@@ -31,6 +31,8 @@ class Builder:
         self._top = self._scope = Scope()
         self._params: dict[str, Param] = {}
         self._named: dict[str, Array] = {}
+        #: For each set of names that an embedded graph brings, a node that brings it.
+        self._children: dict[frozenset[str], Node] = {}
         self._constants: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
         self._arrays_made = 0
         #: Counts changes, so that edges are worked out again only after one.
@@ -51,11 +53,24 @@ class Builder:
         if self._fault is not None:
             raise refusal(*self._fault)
 
-    def _check_new_name(self, name: Any, optional: bool = True) -> None:
-        if name is None and optional:
+    def _check_new_name(self, name: Any, parameter: bool = False) -> None:
+        if name is None and not parameter:
             return
-        if check.text(name, "name") in self._params or name in self._named:
+        known = self._with_children() if self._children else None
+        # A parent may declare a parameter of its children, to give it one default.
+        params = self._params if parameter or known is None else known.params
+        if check.text(name, "name") in params or name in (known.named if known else self._named):
             raise ValueError(f"the graph already has a parameter or an array named {name!r}")
+
+    def _note_child(self, node: Node) -> None:
+        assert isinstance(node._op, ops.Embed)
+        if names := frozenset(node._op.child.params.keys() | node._op.child.named.keys()):
+            self._children[names] = node
+
+    def _with_children(self, *added: Item) -> Blueprint:
+        """Gather the names of the graph, its children and any that are `added`, or refuse a clash."""
+        items = (node._freeze() for node in self._children.values() if not node._destroyed)
+        return assemble(self._self, Body((*items, *added)))
 
     def _check_outside_loops(self, what: str) -> None:
         self._check_sound()

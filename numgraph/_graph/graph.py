@@ -14,7 +14,7 @@ from numgraph._errors import refusal, user_line
 from numgraph._graph import dot, make, ops, recording
 from numgraph._graph.arguments import make_launch
 from numgraph._graph.arrays import Array, array_of, new_array
-from numgraph._graph.blueprint import Body, Item, assemble
+from numgraph._graph.blueprint import Item
 from numgraph._graph.branches import SwitchNode, WhenNode
 from numgraph._graph.builder import Builder
 from numgraph._graph.current import recording as thread
@@ -72,7 +72,7 @@ class Graph(Builder):
     def param(self, name: str, default: Any) -> Param:
         """Make a named scalar that can change between runs. It has the type that Numba gives `default`."""
         self._check_outside_loops("g.param")
-        self._check_new_name(name, optional=False)
+        self._check_new_name(name, parameter=True)
         self._params[name] = param = Param(name, default)
         return param
 
@@ -285,8 +285,10 @@ class Graph(Builder):
     def embed(self, child: Graph, *, after: Any = (), name: str | None = None) -> Node:
         """Run another graph, as it is now, as one node. Its parameters and named arrays become this graph's."""
         op = make.embed(child)
-        assemble(self, Body((Item(-1, op, user_line()),)))
-        return self._add(op, after, name)
+        self._with_children(Item(-1, op, user_line()))
+        node = self._add(op, after, name)
+        self._note_child(node)
+        return node
 
     def join(self, *nodes: Node, after: Any = (), name: str | None = None) -> Node:
         """Add an empty node that follows `nodes`."""

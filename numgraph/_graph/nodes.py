@@ -168,6 +168,7 @@ class Node:
             self._op = self._checked(make.updated(self._op, changes))
             if isinstance(self._op, ops.Embed):
                 assemble(self._graph, self._graph._top.freeze())
+                self._graph._note_child(self)
 
     def _checked(self, op: ops.Op) -> ops.Op:
         """Refuse an op that cannot stand where this node stands."""
@@ -191,11 +192,11 @@ class Node:
                 )
             if origin.serial > self._serial:
                 raise refusal(f"the element from {origin.line} is read after this node runs; index it before")
-        inside = {inner.serial for inner in walk(item)}
+        own = {inner.op.array.storage for inner in walk(item) if isinstance(inner.op, ops.Allocate)}
         for array, _ in arrays_in(item):
-            born, died = (array.storage.life.get(event) for event in ("allocate", "free"))
-            if array.storage.kind != "allocated" or (born and born._serial in inside):
+            if array.storage.kind != "allocated" or array.storage in own:
                 continue
+            born, died = (array.storage.life.get(event) for event in ("allocate", "free"))
             if born is None or born._serial > self._serial:
                 raise refusal(f"{array} is not allocated at this point of the graph")
             if died is not None and died._serial < self._serial:
@@ -290,6 +291,9 @@ class _Neighbours(MutableSet[Node]):
 
     def discard(self, value: Node) -> None:
         self._edit(removed=[require_node(value, self._node._graph, "a neighbour")])
+
+    def remove(self, value: Node) -> None:
+        super().remove(require_node(value, self._node._graph, "a neighbour"))
 
     def update(self, *groups: Iterable[Node]) -> None:
         self._edit(added=itertools.chain(*groups))
