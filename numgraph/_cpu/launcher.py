@@ -170,6 +170,8 @@ def _coroutine(form: Form, modules: list[str]) -> Any:
         size = f.op("and", f.op("add", f.call("i64", "llvm.coro.size.i64"), 127), -128)
         f.store(f.call("i8*", "aligned_alloc", i64(128), size), frame)
     handle = f.call("i8*", "llvm.coro.begin", identity, f.load("i8*", frame))
+    # LLVM takes the handle for fresh memory, and drops all stores to the frame unless the handle is kept.
+    f.store(handle, frame)
     f.call("i32", "ng_thread", *f.args)
     f.store(i64(box.DONE), mailbox)
     f.do("br label %ng.away")

@@ -264,6 +264,12 @@ def whole_number(value: Any, what: str) -> Expr:
     expr = as_expr(value, what)
     if expr.dtype.kind not in "iu" and not (expr.dtype == BOOL and expr.op != "const"):
         raise TypeError(f"{what} must be an integer, not {expr.dtype} ({expr}); use // or .astype(int)")
+    if expr.dtype == np.uint64:
+        # Wrapped into int64, a huge index would count from the end.
+        if expr.op != "const":
+            expr = apply(np.minimum, (expr, 2**63 - 1))
+        elif expr.data >= 2**63:
+            raise ValueError(f"{what} is {expr.data}, which does not fit in int64")
     return promote(expr, INT)
 
 
@@ -297,9 +303,15 @@ def apply(ufunc: np.ufunc, operands: Any, python: bool = False) -> Expr:
     result = Expr(name, promoted, output, python and all_weak, data="operator" if python else None)
     if getattr(np, name, None) is not ufunc:
         raise TypeError(f"{name} is not one of NumPy's ufuncs, so an expression cannot use it")
+    if name == "power" and output.kind == "c" and not result.on_host and _is_two(promoted[1]):
+        return Expr("square", promoted[:1], output, result.weak)
     if not result.on_host and any(dtype.kind not in _ON_DEVICE.get(name, "") for dtype in inputs):
         raise TypeError(f"np.{name} of {inputs[0]} cannot depend on a loop index or an element; use a kernel")
     return result
+
+
+def _is_two(value: Expr) -> bool:
+    return value.op == "const" and bool(value.data == 2)
 
 
 def _as_python_would(name: str, args: list[Expr]) -> list[Expr]:

@@ -20,6 +20,7 @@ from numgraph._graph.expr import Expr
 from numgraph._graph.foreign import as_array, checksum
 
 _DEPTH = 3
+_CONTAINERS = (dict, list, tuple, collections.deque)
 _MOST_ITEMS = 1000
 _MOST_BYTES = 2**22
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -92,13 +93,15 @@ def _is_users(cls: type) -> bool:
 def _visit(found: Snapshot, path: str, value: Any, depth: int, solver: bool = False) -> None:
     if isinstance(value, Expr):
         found[path] = Held(value, value.key)
-    elif isinstance(value, numbers.Number | np.number | np.bool_ | np.datetime64 | enum.Enum):
+    elif isinstance(value, numbers.Number | np.number | np.bool_ | np.datetime64 | enum.Enum | str | bytes):
         found[path] = Held(value, repr(value))
     elif isinstance(value, ModuleType | type) or inspect.isroutine(value):
         pass
     elif (array := _array_or_none(value)) is not None:
         small = array.storage.kind == "host" and array.nbytes <= _MOST_BYTES
         found[path] = Held(value, checksum(array.storage.owner) if small else None, array)
+    elif isinstance(value, set) or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
+        found[path] = Held(f"{len(value)} items", len(value))
     elif depth:
         for suffix, member in _members(value, solver):
             _visit(found, path + suffix, member, depth - 1)
@@ -116,9 +119,9 @@ def _array_or_none(value: Any) -> Array | None:
 
 def _members(value: Any, solver: bool) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
-        return [(f"[{key!r}]", item) for key, item in value.items()] if len(value) <= _MOST_ITEMS else []
+        return [(f"[{key!r}]", item) for key, item in value.items()]
     if isinstance(value, list | tuple | collections.deque):
-        return [(f"[{n}]", item) for n, item in enumerate(value)] if len(value) <= _MOST_ITEMS else []
+        return [(f"[{n}]", item) for n, item in enumerate(value)]
     cls: Any = type(value)
     if not (solver or _is_users(cls)):
         return []

@@ -22,6 +22,7 @@ from numba.cuda.core import callconv
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
+from numba.cuda.np import arrayobj
 from numba.cuda.target import CUDATargetContext
 
 from numgraph._compile._numba.fingerprint import fingerprint
@@ -92,6 +93,23 @@ def _checked_pointer2(original: Callable[..., Any], *args: Any, **options: Any) 
     if "boundscheck" in options and sys._getframe(2).f_globals["__name__"] != cgutils.__name__:
         options["boundscheck"] = True
     return original(*args, **options)
+
+
+@_patches.replace(arrayobj, "make_array_flat_cls")
+def _checked_flat(original: Callable[..., Any], flat_type: Any) -> Any:
+    unchecked = original(flat_type)
+
+    def checked(name: str) -> Callable[..., Any]:
+        def access(
+            flat: Any, context: Any, builder: Any, type_: Any, array: Any, index: Any, *value: Any
+        ) -> Any:
+            wide = builder.sext(index, array.nitems.type)
+            cgutils.do_boundscheck(context, builder, wide, array.nitems)
+            return getattr(unchecked, name)(flat, context, builder, type_, array, index, *value)
+
+        return access
+
+    return type(unchecked.__name__, (unchecked,), {name: checked(name) for name in ("getitem", "setitem")})
 
 
 @_patches.replace(cgutils, "pointer_add")
