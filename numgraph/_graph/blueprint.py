@@ -144,8 +144,8 @@ def assemble(graph: Graph, body: Body) -> Blueprint:
                 )
                 if known.key != param.key or defaults_differ:
                     raise refusal(
-                        f"parameter {name!r} is {known.default!r} in one graph and {param.default!r} in another "
-                        "that is embedded; give them one type and declare it in the parent, or rename one",
+                        f"parameter {name!r} is {known.default!r} in one graph and {param.default!r} in "
+                        "an embedded one; give them one type and declare it in the parent, or rename one",
                         item.line,
                     )
             for name, array in child.named.items():

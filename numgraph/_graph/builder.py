@@ -191,7 +191,8 @@ class Builder:
         self._check_sound()
         if self._scope.owner is not None:
             raise refusal(
-                f"the {self._scope.owner.kind} is still open. A loop must run to its end: use until= and not break.",
+                f"the {self._scope.owner.kind} is still open. "
+                "A loop must run to its end: use until= and not break.",
                 self._scope.owner._line,
             )
         for node in (inner for outer in self._top.nodes for inner in outer._descendants()):

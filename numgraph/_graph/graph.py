@@ -165,7 +165,7 @@ class Graph(Builder):
         """Add an allocation node and return its array, whose first contents are undefined.
 
         The array exists from here until `free`, or until the graph's end. `memory_type` is "device",
-        "host" or "managed". `device` is the GPU that holds it, and `peer_access` lists others that may use it.
+        "host" or "managed". `device` is the GPU that holds it; `peer_access` lists others that use it.
         """
         array = new_array("allocated", check.integers(shape, "shape", 0), check.element_type(dtype))
         if not isinstance(peer_access, list | tuple | None):
@@ -191,8 +191,8 @@ class Graph(Builder):
             )
         if "free" in storage.life:
             raise refusal(f"{array} was already freed at {storage.life['free']._line}")
-        node = storage.life["free"] = self._add(ops.Free(array), after, name)
-        return node
+        storage.life["free"] = self._add(ops.Free(array), after, name)
+        return storage.life["free"]
 
     def loop(
         self,
@@ -283,10 +283,10 @@ class Graph(Builder):
         return self._add(make.wait(event), after, name)
 
     def embed(self, child: Graph, *, after: Any = (), name: str | None = None) -> Node:
-        """Run another graph, as it is now, as one node. Its parameters and named arrays become this graph's."""
+        """Run another graph, as it is now, as one node. This graph gains its parameters and names."""
         op = make.embed(child)
         self._with_children(Item(-1, op, user_line()))
-        node = self._add(op, after, name)
+        node: Node = self._add(op, after, name)
         self._note_child(node)
         return node
 
@@ -312,7 +312,8 @@ class Graph(Builder):
         return dot.picture(self.to_dot(), repr(self))
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self.nodes)} nodes; parameters: {check.listed(self._params)}; arrays: {check.listed(self._named)}>"
+        names = f"parameters: {check.listed(self._params)}; arrays: {check.listed(self._named)}"
+        return f"<Graph of {len(self.nodes)} nodes; {names}>"
 
     def instantiate(
         self,

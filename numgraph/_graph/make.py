@@ -110,9 +110,10 @@ def reduce(op: Any, src: Any, out: Any, axis: Any) -> ops.Reduce:
     if src.dtype.kind not in ("biufc" if op == "sum" else "biuf"):
         raise TypeError(f"cannot take the {op} of {src.dtype}")
     counting = op == "sum" and out.dtype.kind == "b"
-    if counting or out.dtype.kind not in "biufc" or not np.can_cast(src.dtype, out.dtype, "same_kind"):
-        if not (src.dtype.kind in "iu" and out.dtype.kind in "iu"):
-            raise TypeError(f"out is {out.dtype}, which cannot hold the {op} of {src.dtype}")
+    integers = src.dtype.kind in "iu" and out.dtype.kind in "iu"
+    fits = out.dtype.kind in "biufc" and (integers or np.can_cast(src.dtype, out.dtype, "same_kind"))
+    if counting or not fits:
+        raise TypeError(f"out is {out.dtype}, which cannot hold the {op} of {src.dtype}")
     shape = tuple(size for n, size in enumerate(src.shape) if n not in axes)
     if [size for size in out.shape if size != 1] != [size for size in shape if size != 1]:
         raise ValueError(

@@ -179,7 +179,7 @@ class Node:
                 if inner.op.top_level:
                     raise refusal(
                         f"a {inner.op.kind} node cannot be inside a loop or a branch, as CUDA bars it there. "
-                        "Put it before or after, or run the loop in parts: sim.run() goes on from where it stopped."
+                        "Put it before or after, or run the loop in parts: each run goes on from the last."
                     )
         if isinstance(op, ops.Embed) and self._graph in op.child.graphs:
             raise refusal("a graph cannot embed itself")
@@ -187,8 +187,9 @@ class Node:
             what = "the loop index" if origin.kind == "index" else "an element"
             if origin.scope not in scopes:
                 raise refusal(
-                    f"{what} from {origin.line} is used outside the loop pass, the branch or the graph that it "
-                    "belongs to. Keep the value in a one-element array, or use count= for the number of passes."
+                    f"{what} from {origin.line} is used outside the loop pass, the branch or the graph "
+                    "that it belongs to. Keep the value in a one-element array, or use count= for the "
+                    "number of passes."
                 )
             if origin.serial > self._serial:
                 raise refusal(f"the element from {origin.line} is read after this node runs; index it before")
@@ -233,7 +234,8 @@ class Node:
 
     def __repr__(self) -> str:
         name = self.name or (self._op.name if isinstance(self._op, ops.Launch) else None)
-        return f"<{'destroyed ' * self._destroyed}{self.kind} node{f' {name!r}' if name else ''} from {self._line}>"
+        named = f" {name!r}" if name else ""
+        return f"<{'destroyed ' * self._destroyed}{self.kind} node{named} from {self._line}>"
 
 
 class _Gone(ops.Op):
@@ -306,11 +308,11 @@ class _Neighbours(MutableSet[Node]):
             wanted = list(nodes)
             self._edit(wanted, [member for member in self if not any(member is node for node in wanted)])
 
-    def __ior__(self, nodes: Any) -> Any:
+    def __ior__(self, nodes: Any) -> Any:  # type: ignore[misc]
         self._edit(added=nodes)
         return self
 
-    def __isub__(self, nodes: Any) -> Any:
+    def __isub__(self, nodes: Any) -> Any:  # type: ignore[misc]
         self._edit(removed=list(nodes))
         return self
 

@@ -70,7 +70,8 @@ class Emitter:
         return self._scratch[key]
 
     def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> None:
-        step.serial, step.enabled = self.item.serial, self.item.enabled
+        # A control step may come to hold other nodes' stores. Those of a disabled node set only scratch.
+        step.serial, step.enabled = self.item.serial, self.item.enabled or isinstance(step, Control)
         self.added.append(self.block.add(step, touched, barrier))
 
     def add_op(self, step: Step, op: ops.Op) -> None:
@@ -101,7 +102,8 @@ class Emitter:
         """Set one element. A `quiet` store reports no fault; the `last` of a body follows all the rest."""
         if self.varies(value):
             self.varying.add(target.storage)
-        site = None if quiet else Site(f"an expression of a {self.item.op.kind} node", self.item.line)
+        what = f"an expression of a {self.item.op.kind} node"
+        site = Site(what, self.item.line) if self.item.enabled and not quiet else None
         reads = loads_in(value, self.guard, *(pick.position for pick in target.picks))
         touched = accesses([(target, True), *((array, False) for array in reads)])
         self.add(Control([Store(target, value, self.guard, site, flag, gate)]), touched, last)

@@ -140,7 +140,7 @@ class Planner:
                 out.add_op(Plain(op), op)
 
     def _opaque(self, op: ops.Op) -> None:
-        """Plan work that has no generated entry to test a guard, inside a conditional step if it needs one."""
+        """Plan work that has no generated entry to test a guard: in a conditional step if it needs one."""
         out = self.out
 
         def emit() -> None:

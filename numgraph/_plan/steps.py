@@ -47,7 +47,7 @@ class Site(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Sets one element. If the guard is off or the value faults, a `flag` gets zero and others are skipped."""
+    """Sets one element. If the guard is off or the value faults, a `flag` gets zero and others stay."""
 
     target: Array
     value: Expr

@@ -129,7 +129,8 @@ def check_launches(program: Program, device: Device) -> None:
         elif static > _MOST_STATIC_SHARED:
             problem = f"{static} bytes of static shared memory exceed 48 KiB; use dynamic shared memory"
         elif static + config.shared_memory > device.most_shared:
-            problem = f"{static + config.shared_memory} bytes of shared memory exceed the {device.most_shared} of {device.label}"
+            total = static + config.shared_memory
+            problem = f"{total} bytes of shared memory exceed the {device.most_shared} of {device.label}"
         if problem:
             raise launch_error(step, problem)
 

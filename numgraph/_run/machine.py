@@ -114,7 +114,7 @@ class Machine:
             if cell.tobytes() != before:
                 stale.append(position)
         resized = points is not None and points != placement.points[0]
-        if resized:
+        if points is not None:
             placement.points[0] = points
         if stale or resized:
             self.runner.refresh(stale, resized)

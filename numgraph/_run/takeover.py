@@ -33,7 +33,8 @@ def carry_over(old: Blueprint, new: Blueprint) -> Blueprint:
     for name, param in new.params.items():
         if name in old.params and old.params[name].dtype != param.dtype:
             raise refusal(
-                f"parameter {name!r} is {param.dtype} in the graph, but {old.params[name].dtype} in the executable"
+                f"parameter {name!r} is {param.dtype} in the graph, "
+                f"but {old.params[name].dtype} in the executable"
             )
     return new._replace(
         body=map_items(new.body, lambda item: item._replace(enabled=item.serial not in disabled))
@@ -50,14 +51,15 @@ def _identities(blueprint: Blueprint) -> dict[Any, Storage]:
 
 
 def heirs(old: Blueprint, new: Blueprint) -> dict[Storage, Storage]:
-    """Map each array of another graph to the one whose state it takes over: by name, or by order of making."""
+    """Map each array of another graph to the one whose state it takes: by name, or order of making."""
     before, found = _identities(old), {}
     for identity, storage in _identities(new).items():
         earlier = before.get(identity)
         if earlier is not None and storage.graph not in old.graphs and earlier.graph not in new.graphs:
             if earlier.layout != storage.layout:
                 raise refusal(
-                    f"{storage.whole} cannot take over the state of {earlier.whole}. Instantiate the graph anew."
+                    f"{storage.whole} cannot take over the state of {earlier.whole}. "
+                    "Instantiate the graph anew."
                 )
             found[storage] = earlier
     return found

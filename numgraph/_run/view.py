@@ -58,8 +58,9 @@ class View:
         capsule = self._described.__dlpack__(max_version=max_version)
         name = _capsule_name(capsule)
         device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_OFFSET[name])
-        device[:] = self.__dlpack_device__()
+        device[:] = list(self.__dlpack_device__())
         return capsule
 
     def __repr__(self) -> str:
-        return f"<View {self.dtype} {self.shape} on {'cpu' if self._ordinal is None else f'cuda:{self._ordinal}'}>"
+        device = "cpu" if self._ordinal is None else f"cuda:{self._ordinal}"
+        return f"<View {self.dtype} {self.shape} on {device}>"

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 import numba.cuda
-import numba_cuda
+import numba_cuda  # type: ignore[import-untyped]
 from cuda.bindings import nvrtc as nvrtc_api
 from cuda.bindings import nvvm as nvvm_api
 from cuda.pathfinder import find_nvidia_header_directory, load_nvidia_dynamic_lib
