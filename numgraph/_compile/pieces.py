@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ _SUFFIXES = {
 }
 _MAGIC = {b"\xed\x43\x4e\x7f": "ltoir", b"\x50\xed\x55\xba": "fatbin", b"!<ar": "library"}
 _ELF_MACHINE_CUDA = (190).to_bytes(2, "little")
+_ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
 
 
 @dataclass(frozen=True, order=True)
@@ -34,6 +36,18 @@ class Piece:
     data: bytes = field(repr=False)
     #: Numba's own support code, which reads no index register.
     builtin: bool = False
+
+    def __post_init__(self) -> None:
+        # nvJitLink 13.0 trusts the offsets in an ELF header, and crashes if they point past the end.
+        if self.kind in ("cubin", "object") and not _is_whole_elf(self.data):
+            raise ValueError(f"cannot link {self.name!r}: it is cut short, or is no {self.kind}")
+
+
+def _is_whole_elf(data: bytes) -> bool:
+    if len(data) < _ELF_HEADER.size or not data.startswith(b"\x7fELF"):
+        return False
+    segments_at, sections_at, segment_size, segments, section_size, sections = _ELF_HEADER.unpack_from(data)
+    return max(segments_at + segment_size * segments, sections_at + section_size * sections) <= len(data)
 
 
 def _kind_of(data: bytes) -> str:
