@@ -35,7 +35,7 @@ def test_gray_scott_bit_for_bit(device, size, steps):
     reference = gray_scott_in_numba if device == "cuda" else gray_scott_in_numpy
     expected = [[reference(size, steps, feed, kill) for kill in KILLS] for feed in FEEDS]
     graph = gray_scott.build(size, steps)
-    for strategy in ("update", "batch", "auto"):
+    for strategy in ("update", "batch", "resident", "auto"):
         result = ng.sweep(graph, {"feed": FEEDS, "kill": KILLS}, ["v"], device=device, strategy=strategy)
         np.testing.assert_array_equal(result.v, expected)
     for specialize in (True, False):

@@ -11,11 +11,14 @@ from numgraph._errors import OutOfMemoryError
 from numgraph._run.device import open_device
 from numgraph._sweep import engine
 
-each_strategy = pytest.mark.parametrize("strategy", ["update", "batch"])
+each_entry = pytest.mark.parametrize(
+    ("strategy", "specialize"),
+    [("update", True), ("update", False), ("batch", True), ("batch", False), ("resident", True)],
+)
+each_strategy = pytest.mark.parametrize("strategy", ["update", "batch", "resident"])
 
 
-@each_strategy
-@pytest.mark.parametrize("specialize", [True, False])
+@each_entry
 def test_every_combination_in_order(device, strategy, specialize):
     gains, offsets = [0.5, 2.0, 0.25], np.linspace(-1, 1, 7)
     points = {"gain": gains, "offset": offsets}
@@ -75,8 +78,7 @@ def indices(out, tag):
     out[z, y, x] = tag + 10 * cuda.blockIdx.z + 1000 * cuda.gridDim.z + 10_000 * cuda.gridsize(3)[2]
 
 
-@each_strategy
-@pytest.mark.parametrize("specialize", [True, False])
+@each_entry
 def test_a_kernel_sees_the_z_of_its_own_launch(device, strategy, specialize):
     with ng.Graph() as g:
         indices[(1, 2, 3), (4, 1, 2)](g.zeros((6, 2, 4), np.int64, name="out"), g.param("tag", 0))
@@ -146,7 +148,8 @@ def test_auto_says_why_it_did_not_batch(device):
     assert "callback" in result.attrs["strategy_reason"]
     with pytest.raises(ng.GraphError, match="'batch' cannot serve this graph: the callback"):
         ng.sweep(g, {"x": [1.0]}, ["u"], device=device, strategy="batch")
-    assert ng.sweep(shifting(), {"gain": [1.0]}, ["u"], device=device).attrs["strategy"] == "batch"
+    fastest = ng.sweep(shifting(), {"gain": [1.0]}, ["u"], device=device).attrs["strategy"]
+    assert fastest == ("resident" if device == "cuda" else "batch")
 
 
 @pytest.mark.gpu
@@ -188,7 +191,7 @@ def test_device_arrays_from_closures():
 def test_points_that_do_not_fit_go_in_chunks(device, monkeypatch):
     monkeypatch.setattr(type(open_device(device)), "free_bytes", lambda self: 20_000)
     offsets = np.arange(100.0)
-    with ng.Sweep(shifting(), ["u"], device=device) as run:
+    with ng.Sweep(shifting(), ["u"], device=device, strategy="batch") as run:
         result = run({"offset": offsets})
         (used,) = run._solver._engines.values()
     assert len(used.lanes) * used.capacity < 40

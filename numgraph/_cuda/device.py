@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import weakref
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 #: The first driver with conditional nodes.
 _OLDEST_DRIVER = 12040
+#: What is kept for the next executable or sweep: pinned buffers of each size up to this, and loaded kernels.
+_MOST_SPARE_BYTES, _MOST_SPARES, _RECENT_FUNCTIONS = 2**23, 8, 16
 
 
 def open_cuda(ordinal: int | None) -> CudaDevice:
@@ -94,6 +97,8 @@ class CudaDevice:
             least, greatest = call("cuCtxGetStreamPriorityRange")
         self.priorities = range(greatest, least + 1)
         self._functions: weakref.WeakValueDictionary[Any, Resource] = weakref.WeakValueDictionary()
+        self._recent: collections.deque[Resource] = collections.deque(maxlen=_RECENT_FUNCTIONS)
+        self._spare: dict[int, collections.deque[Allocation]] = {}
 
     def attribute(self, name: str) -> int:
         return call(
@@ -133,8 +138,19 @@ class CudaDevice:
             ) from None
 
     def staging(self, nbytes: int) -> np.ndarray:
-        memory = self.allocate(nbytes, "host")
-        return bytes_at(memory.address, nbytes, memory)
+        """Lend pinned memory. Pinning takes milliseconds, so some that has been returned is kept."""
+        size = 1 << max(nbytes - 1, 4095).bit_length()
+        if size > _MOST_SPARE_BYTES:
+            memory = self.allocate(nbytes, "host")
+            return bytes_at(memory.address, nbytes, memory)
+        spare = self._spare.setdefault(size, collections.deque(maxlen=_MOST_SPARES))
+        try:
+            memory = spare.pop()
+        except IndexError:
+            memory = self.allocate(size, "host")
+        data = bytes_at(memory.address, nbytes, memory)
+        weakref.finalize(data, spare.append, memory).atexit = False
+        return data
 
     def free_bytes(self) -> int:
         with self:
@@ -161,13 +177,14 @@ class CudaDevice:
             raise GraphError(f"{what} is on cuda:{home}, but the executable is for {self.label}")
 
     def function(self, binary: Binary, carveout: int | None) -> Resource:
-        """Load a kernel. Its module is unloaded when no executable uses it."""
+        """Load a kernel. Its module is unloaded when no executable uses it and it is no longer recent."""
         key = binary.cubin, carveout
         function = self._functions.get(key)
         if function is None:
             function = Resource(self, call("cuModuleLoadData", binary.cubin), "cuModuleUnload")
             function.handle = call("cuModuleGetFunction", function.handle, binary.symbol.encode())
             self._functions[key] = function
+            self._recent.append(function)
         return function
 
     def build(self, placement: Placement, errors: list[BaseException], device_launch: bool) -> CudaRunner:

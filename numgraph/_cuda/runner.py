@@ -129,6 +129,10 @@ class CudaRunner:
             olds, news = self._nodes, self._prepare(placement)
             if list(map(_topology, olds)) != list(map(_topology, news)):
                 return False
+            # Memory that is allocated twice has two addresses, and the placement knows only the last.
+            allocations = [node.storage for node in news if isinstance(node, AllocateNode)]
+            if len(set(allocations)) < len(allocations):
+                return False
             pairs = list(zip(olds, news))
             gates = {
                 new.step.gate: self._gates[old.step.gate]

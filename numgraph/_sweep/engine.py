@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,17 +13,17 @@ import numpy as np
 from numgraph._compile.faults import STATUS
 from numgraph._errors import DeviceError, OutOfMemoryError
 from numgraph._graph.arrays import Storage
-from numgraph._graph.blueprint import walk
-from numgraph._graph.ops import Launch
 from numgraph._plan import host
-from numgraph._plan.planner import plan
-from numgraph._plan.steps import CELL_BYTES, Call, Program, Settings, stride_of
+from numgraph._plan.steps import CELL_BYTES, Call, Program, stride_of
 from numgraph._run.device import Device
 from numgraph._run.faults import exception_for
 from numgraph._run.machine import Machine, first_states
 from numgraph._run.values import defaults
 from numgraph._sweep import strategies
 from numgraph._sweep.recipe import Recipe
+from numgraph._sweep.strategies import Tuned
+
+UNTUNED = Tuned()
 
 #: For each swept parameter and each given array: a row for each point.
 Columns = Mapping[str, np.ndarray]
@@ -46,16 +47,16 @@ class Lane:
         # Other lanes use the shared arrays that this one has just uploaded.
         self.machine.stream.synchronize()
         incoming = [storage for _, storage in program.columns.values()]
-        incoming += [*recipe.seeded.values(), *(array.storage for array in recipe.inputs.values())]
+        incoming += recipe.incoming
         bases = self.machine.placement.bases
         self._incoming = [storage for storage in incoming if storage in bases]
         self._outgoing = [s for s in (recipe.results.storage, program.status) if s in bases]
         sizes = {s: stride_of(s) * capacity for s in (*incoming, recipe.results.storage, program.status)}
         staging, self._rows, offset = device.staging(sum(sizes.values())), {}, 0
-        staging[:] = 0
         for storage, size in sizes.items():
             self._rows[storage] = staging[offset : offset + size].reshape(capacity, -1)
             offset += size
+        self._rows[program.status][:] = 0
         self._points = np.empty(0, int)
 
     def _stage(self, storage: Storage, rows: np.ndarray) -> None:
@@ -105,43 +106,61 @@ class Lane:
 
 
 class Engine:
+    """`points` is the size of the only sweep that it will run, or `None` if it is kept open."""
+
     def __init__(
-        self, recipe: Recipe, device: Device, strategy: str, specialize: bool, points: int | None
+        self,
+        recipe: Recipe,
+        device: Device,
+        strategy: str,
+        specialize: bool,
+        points: int | None,
+        tuned: Tuned = UNTUNED,
     ) -> None:
-        self.choice = strategies.choose(strategy, recipe, device)
-        swept = recipe.swept if self.choice.strategy == "batch" else None
-        program = plan(recipe.body, Settings(specialize, device.ordinal is None, swept))
-        #: The entries of the user's kernels, each of which is one compile.
-        users = {item.op.code for item in walk(*recipe.model.body.items) if isinstance(item.op, Launch)}
-        self.forms = {s.form for s in program.block.walk() if isinstance(s, Call) and s.form.code in users}
-        lanes, capacity = strategies.lanes_and_capacity(recipe, program, device, points)
-        shared: dict[Storage, Any] = {}
+        self.choice, program = strategies.choose(strategy, recipe, device, specialize, points, tuned.unroll)
+        #: The entries that hold the user's kernels, each of which is one compile.
+        users, resident = recipe.codes, self.choice.strategy == "resident"
+        self.forms = {
+            s.form for s in program.block.walk() if isinstance(s, Call) and (resident or s.form.code in users)
+        }
+        self._width, self.capacity = strategies.lanes_and_capacity(
+            self.choice.strategy, recipe, program, device, points, tuned
+        )
+        self._make_lane = functools.partial(Lane, recipe, program, device, shared={})
         self.lanes: list[Lane] = []
-        while len(self.lanes) < lanes:
-            try:
-                self.lanes.append(Lane(recipe, program, device, capacity, shared))
-            except OutOfMemoryError:
-                if capacity == 1 and not self.lanes:
-                    raise
-                lanes, self.lanes = (lanes, []) if capacity > 1 else (len(self.lanes), self.lanes)
-                capacity = -(-capacity // 2)
-        self.capacity = capacity
+        # A single sweep makes each further lane while the earlier ones already compute.
+        while not self.lanes or (points is None and len(self.lanes) < self._width):
+            self._widen()
+
+    def _widen(self) -> None:
+        """Add a lane. If memory runs out, do with those that exist, or else with smaller chunks."""
+        try:
+            self.lanes.append(self._make_lane(self.capacity))
+        except OutOfMemoryError:
+            if self.lanes:
+                self._width = len(self.lanes)
+            elif self.capacity == 1:
+                raise
+            else:
+                self.capacity = -(-self.capacity // 2)
 
     def run(
         self, groups: Iterable[range | np.ndarray], columns: Callable[[np.ndarray], Columns]
     ) -> Iterator[Batch]:
         """Yield the results of each group of points, in order. `columns` gives the values for some of them."""
-        idle, busy = list(self.lanes), collections.deque[Lane]()
+        busy = collections.deque[Lane]()
         try:
             for group in groups:
-                size = strategies.even_share(len(group), len(self.lanes), self.capacity)
+                size = strategies.even_share(len(group), self._width, self.capacity)
                 for first in range(0, len(group), size):
-                    if not idle:
+                    if len(busy) == len(self.lanes) < self._width:
+                        self._widen()
+                    if len(busy) == len(self.lanes):
                         yield busy[0].collect()
-                        idle.append(busy.popleft())
+                        busy.popleft()
                     part = group[first : first + size]
                     points = np.arange(part.start, part.stop) if isinstance(part, range) else part
-                    busy.append(idle.pop())
+                    busy.append(next(lane for lane in self.lanes if lane not in busy))
                     busy[-1].submit(points, columns(points))
             while busy:
                 yield busy[0].collect()

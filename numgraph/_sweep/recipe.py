@@ -9,10 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from numgraph._compile.code import Code
 from numgraph._errors import Line
 from numgraph._graph import ops
 from numgraph._graph.arrays import Array, Storage, new_array
-from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in
+from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, walk
 from numgraph._sweep.model import Model
 
 _BYTE = np.dtype(np.uint8)
@@ -52,15 +53,26 @@ class Recipe:
         #: Each point's own copy of what is written or swept. All points share the rest.
         self.working = {s: Storage("scratch", s.nbytes) for s in (*changing, *seeded) if s.kind == "owned"}
         #: Where the host puts each point's random states, and its first contents of `given`.
-        self.seeded = {storage: self.working[storage] for storage in seeded}
+        self.seeded = {storage: Storage("scratch", storage.nbytes) for storage in seeded}
         self.inputs = {name: new_array("scratch", array.shape, array.dtype) for name, array in given.items()}
         self.results = new_array("scratch", (), result_type(model, outputs))
 
-        steps: list[ops.Op] = [self._restore(storage) for storage in self.working if storage not in seeded]
+        steps: list[ops.Op] = [self._restore(storage) for storage in self.working]
         steps += [ops.Copy(self._own(array), self.inputs[name]) for name, array in given.items()]
         steps.append(ops.Embed(Blueprint(model.map(self._own).body, {}, {}, ())))
         steps += [ops.Copy(self.results.select(name)[0], self._own(model.named[name])) for name in outputs]
         self.body = Body(tuple(Item(-n, op, Line("<sweep>", 0)) for n, op in enumerate(steps, 2)))
+
+    @property
+    def incoming(self) -> list[Storage]:
+        """The memory that the host fills for each point."""
+        return [*self.seeded.values(), *(array.storage for array in self.inputs.values())]
+
+    @property
+    def codes(self) -> set[Code]:
+        """The user's kernels."""
+        launches = (item.op for item in walk(*self.model.body.items) if isinstance(item.op, ops.Launch))
+        return {launch.code for launch in launches if launch.code is not None}
 
     def _own(self, array: Array) -> Array:
         return array.replace(storage=self.working.get(array.storage, array.storage))
@@ -69,4 +81,4 @@ class Recipe:
         target = all_bytes(self.working[storage])
         if storage.initial is None and storage.seeding is None:
             return ops.Fill(target, b"\0", ops.Given())
-        return ops.Copy(target, all_bytes(storage))
+        return ops.Copy(target, all_bytes(self.seeded.get(storage, storage)))

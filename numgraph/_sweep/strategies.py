@@ -13,26 +13,44 @@ from numgraph._config import MAX_GRID
 from numgraph._errors import GraphError
 from numgraph._graph import ops
 from numgraph._graph.blueprint import walk
-from numgraph._plan.steps import Call, Program, stride_of
+from numgraph._plan.planner import plan
+from numgraph._plan.steps import Call, Program, Settings, stride_of
+from numgraph._resident.fit import Unfit
+from numgraph._resident.program import Candidate, candidate, resident_program
 from numgraph._run.device import Device
 from numgraph._sweep.recipe import Recipe
 
-STRATEGIES = ("auto", "batch", "update")
+STRATEGIES = ("auto", "resident", "batch", "update")
 
 #: A batch stacks its points along z, which only Numba's own code can be kept from seeing.
 _SEES_Z = r"%n?(ctaid|clusterid)(?!\.[xy])"
-#: While one lane's results travel, the other computes, and each fills the gaps between the other's launches.
-_BATCH_LANES, _UPDATE_LANES = 2, 16
+#: While one lane's results travel the others compute, and they fill the gaps between each other's
+#: launches. A GPU has eight hardware queues; with more streams, while nodes wait for one another.
+_LANES = {"resident": 4, "batch": 2, "update": 8}
 #: The share of the cache that the state of all lanes may take, and the threads that keep a GPU busy.
 _CACHE_SHARE, _BUSY_THREADS = 0.5, 2**19
-_MOST_STAGED = 2**28
+#: Launches that keep the GPU busy hide the cost of a while node, so their loops need less unrolling.
+_BUSY_UNROLL = 24
+#: Bytes of results in a resident chunk, and the most in any chunk.
+_USUALLY_STAGED, _MOST_STAGED = 2**22, 2**28
 _MOST_CPU_POINTS = 256
+#: For the choice between "resident" and "batch", in microseconds for a five-point stencil on an H200:
+#: a launch in a graph, and one thread's share of a multiprocessor under each.
+_LAUNCH_TIME, _RESIDENT_THREAD_TIME, _BATCH_THREAD_TIME = 1.3, 0.00024, 0.00056
 
 
 class Choice(NamedTuple):
     strategy: str
     #: Why no faster strategy was taken; empty if there is none.
     reason: str
+
+
+class Tuned(NamedTuple):
+    """Settings that replace the usual ones."""
+
+    unroll: int | None = None
+    lanes: int | None = None
+    capacity: int | None = None
 
 
 def _sees_z(code: Code, device: Device) -> str | None:
@@ -67,46 +85,87 @@ def _against_batch(recipe: Recipe, device: Device) -> str | None:
     return None
 
 
-def choose(wanted: str, recipe: Recipe, device: Device) -> Choice:
-    if wanted == "update":
-        return Choice(wanted, "it was asked for")
-    problem = _against_batch(recipe, device)
-    if problem is None:
-        return Choice("batch", "")
-    if wanted == "batch":
-        raise GraphError(f"strategy 'batch' cannot serve this graph: {problem}. Use 'update' or 'auto'.")
-    return Choice("update", f"'batch' cannot serve it: {problem}")
+def _largest_launch(recipe: Recipe) -> int:
+    configs = [item.op.config for item in walk(*recipe.model.body.items) if isinstance(item.op, ops.Launch)]
+    return max((math.prod(config.grid) * config.threads for config in configs), default=1)
+
+
+def _slower_than_batch(chosen: Candidate, device: Device, points: int) -> str | None:
+    threads, processors = chosen.fit.threads, device.processors
+    # A thread with a loop may run for so long that launches cost nothing beside it.
+    launch = 0 if chosen.loops else _LAUNCH_TIME
+    resident = -(-points // processors) * threads * _RESIDENT_THREAD_TIME
+    batch = launch + max(points * threads / processors, min(threads, 256)) * _BATCH_THREAD_TIME
+    return f"{points} points in a block each would leave most of the GPU idle" if resident > batch else None
+
+
+def _resident(recipe: Recipe, device: Device, specialize: bool, points: int | None) -> Program:
+    """Plan the resident program, or raise `Unfit`. With `points`, it must also be the fastest for so many."""
+    if points is not None and device.ordinal is None:
+        raise Unfit("the CPU has no shared memory to gain from")
+    if not specialize:
+        raise Unfit("it always compiles launch dimensions in, and specialize is False")
+    chosen = candidate(recipe.body, recipe.codes, [*recipe.incoming, recipe.results.storage], device)
+    if points is not None and (problem := _slower_than_batch(chosen, device, points)):
+        raise Unfit(problem)
+    return resident_program(chosen, recipe.swept, device)
+
+
+def choose(
+    wanted: str, recipe: Recipe, device: Device, specialize: bool, points: int | None, unroll: int | None
+) -> tuple[Choice, Program]:
+    """Plan the strategy that is wanted, or the fastest that is valid. `points` is `None` if it will vary."""
+    problem = None if wanted == "update" else _against_batch(recipe, device)
+    strategy, reason = wanted, "it was asked for"
+    if wanted in ("auto", "resident") and problem is None:
+        try:
+            return Choice("resident", ""), _resident(
+                recipe, device, specialize, (points or 1) if wanted == "auto" else None
+            )
+        except Unfit as unfit:
+            strategy, reason = "batch", f"not 'resident': {unfit}"
+            problem = str(unfit) if wanted == "resident" else None
+    if problem is not None:
+        if wanted != "auto":
+            raise GraphError(f"strategy {wanted!r} cannot serve this graph: {problem}. Use strategy='auto'.")
+        strategy, reason = "update", f"neither 'resident' nor 'batch': {problem}"
+    batched = strategy == "batch"
+    busy = batched and (points or 1) * _largest_launch(recipe) >= 2 * _BUSY_THREADS
+    unroll = unroll or (_BUSY_UNROLL if busy else Settings.unroll)
+    settings = Settings(specialize, device.ordinal is None, recipe.swept if batched else None, unroll=unroll)
+    return Choice(strategy, reason), plan(recipe.body, settings)
 
 
 def lanes_and_capacity(
-    recipe: Recipe, program: Program, device: Device, points: int | None
+    strategy: str, recipe: Recipe, program: Program, device: Device, points: int | None, tuned: Tuned
 ) -> tuple[int, int]:
-    """Return how many executables to run side by side, and the points that each takes at once.
-
-    `points` is the size of the sweep, or `None` if it will be called with many sizes.
-    """
-    on_gpu, batched = device.ordinal is not None, program.settings.batched
-    lanes = (_BATCH_LANES if batched else _UPDATE_LANES) if on_gpu else device.processors
+    """Return how many executables to run side by side, and the points that each takes at once."""
+    on_gpu, threads = device.ordinal is not None, _largest_launch(recipe)
+    lanes = _LANES[strategy] if on_gpu else device.processors
+    if strategy == "update" and on_gpu and threads >= _BUSY_THREADS:
+        lanes = 2
     each = sum(stride_of(storage) for storage in program.storages if storage.kind != "owned")
     shared = sum(storage.nbytes for storage in program.storages if storage.kind == "owned")
     room = max(1, int(0.8 * device.free_bytes() - shared) // each)
-    lanes = min(lanes, room, points or lanes)
-    configs = [step.config for step in program.block.walk() if isinstance(step, Call)]
-    threads = max((math.prod(config.grid) * config.threads for config in configs), default=1)
-    if not batched:
-        # Events and callbacks see the points in order; and a large launch leaves no room for more lanes.
+    lanes = min(tuned.lanes or lanes, room, points or room)
+    if strategy == "update":
+        # Events and callbacks see the points in order.
         ordered = any(isinstance(item.op, ops.Barrier) for item in walk(*recipe.model.body.items))
-        return 1 if ordered else min(lanes, 2) if on_gpu and threads >= _BUSY_THREADS else lanes, 1
+        return 1 if ordered else lanes, 1
 
-    # A batch whose state stays in the cache from one launch to the next is the fastest.
     state = sum(map(stride_of, recipe.working.values())) or 1
-    if on_gpu:
-        capacity = max(int(_CACHE_SHARE * device.cache_bytes / lanes) // state, _BUSY_THREADS // threads)
-    else:
+    staged = sum(map(stride_of, (recipe.results.storage, program.status, *recipe.incoming)))
+    if not on_gpu:
         capacity = min(device.cache_bytes // state, _MOST_CPU_POINTS)
-    staged = sum(array.nbytes for array in (recipe.results, *recipe.inputs.values()))
-    depth = max((config.grid[2] for config in configs), default=1)
-    capacity = max(1, min(capacity, room // lanes, _MOST_STAGED // staged, MAX_GRID[2] // depth))
+    elif strategy == "resident":
+        capacity = max(2 * device.processors, _USUALLY_STAGED // staged)
+    else:
+        # A batch whose state stays in the cache from one launch to the next is the fastest.
+        capacity = max(int(_CACHE_SHARE * device.cache_bytes / lanes) // state, _BUSY_THREADS // threads)
+    depth = max((s.config.grid[2] for s in program.block.walk() if isinstance(s, Call)), default=1)
+    capacity = max(
+        1, min(tuned.capacity or capacity, room // lanes, _MOST_STAGED // staged, MAX_GRID[2] // depth)
+    )
     return lanes, capacity if points is None else even_share(points, lanes, capacity)
 
 

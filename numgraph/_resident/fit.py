@@ -1,0 +1,81 @@
+"""Whether a program can run in one block, and which of its arrays then live in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from numgraph._compile.code import Code
+from numgraph._graph.arrays import Storage
+from numgraph._plan.steps import Call, Conditional, Program, stride_of
+
+#: What ties a kernel to real blocks and warps, or has its threads wait for one another.
+_NEEDS_REAL_THREADS = {
+    r"nvvm\.barrier|cudaCG": "has barriers of its own",
+    r"addrspace\(3\)": "has shared memory of its own",
+    r"nvvm\.(shfl|vote|match|bar\.warp)|laneid|activemask|lanemask": "uses warp operations",
+    r"nvvm\.membar": "uses memory fences, so its threads may wait for one another",
+    r'\basm [^"\n]*"(?!cvt\.|tanh\.)': "uses inline PTX",
+}
+#: Bounds the time to compile, and the kernel's parameters.
+_MOST_STEPS, _MOST_WORDS = 200, 3000
+#: A launch is taken to touch only a part of an array that has more bytes than this for each of its threads.
+_BYTES_PER_THREAD = 128
+#: Shared memory begins with a word that is always zero, and then has one for each gate.
+GATES_AT = 16
+
+
+class Unfit(Exception):
+    """The reason why a program cannot be resident."""
+
+
+class Fit(NamedTuple):
+    offsets: dict[Storage, int]
+    nbytes: int
+    #: The threads of the largest launch of a user's kernel.
+    threads: int
+
+
+def threads_of(step: Call) -> int:
+    return math.prod(step.config.grid) * step.config.threads
+
+
+def check_kernels(codes: Collection[Code]) -> None:
+    for code in codes:
+        for pattern, problem in _NEEDS_REAL_THREADS.items():
+            if code.mentions(pattern):
+                raise Unfit(f"{code} {problem}")
+        if any(not piece.builtin for piece in code.links):
+            raise Unfit(f"{code} links other code, which would see the real thread indices")
+        if code.options.debug or not (code.options.lto and code.options.opt):
+            raise Unfit(f"{code} is compiled for debugging, or without optimization")
+    if len({code.options.fastmath for code in codes}) > 1:
+        raise Unfit("some of its kernels use fastmath and others do not")
+
+
+def fit(program: Program, users: Collection[Code], pinned: Collection[Storage], room: int) -> Fit:
+    """Place the arrays in `room` bytes. `pinned` are those that the host reads or writes."""
+    steps = list(program.block.walk())
+    calls = [step for step in steps if isinstance(step, Call)]
+    if len(steps) > _MOST_STEPS or sum(len(step.words) for step in calls) > _MOST_WORDS:
+        raise Unfit(f"it has {len(steps)} steps, which is too long for one kernel")
+    launches = [step for step in calls if step.form.code in users]
+    candidates = [s for s in program.storages if s.kind != "owned" and s not in (*pinned, program.status)]
+    state = {
+        array.storage
+        for step in launches
+        for array, _ in step.launch.arrays()
+        if not array.picks and array.storage.nbytes <= _BYTES_PER_THREAD * threads_of(step)
+    }.intersection(candidates)
+    size = GATES_AT + 16 * -(-sum(isinstance(step, Conditional) for step in steps) // 4)
+    offsets = {}
+    for storage in sorted(candidates, key=lambda storage: (storage not in state, storage.nbytes)):
+        # Large snapshots stay in device memory, which leaves room for more points on each multiprocessor.
+        wanted = storage in state or storage.nbytes <= room // 16
+        if wanted and size + stride_of(storage) <= room:
+            offsets[storage], size = size, size + stride_of(storage)
+        elif storage in state:
+            needed = sum(storage.nbytes for storage in state)
+            raise Unfit(f"a point's state takes {needed:,} bytes, and a block has {room:,} of shared memory")
+    return Fit(offsets, size, max(map(threads_of, launches or calls), default=1))

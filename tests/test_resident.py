@@ -1,0 +1,107 @@
+"""What the "resident" strategy serves, what it leaves to "batch", and that its bits are the same."""
+
+import math
+
+import numpy as np
+import pytest
+from numba import cuda, float32
+
+import numgraph as ng
+from kernels import gray_scott, ising
+
+FIRST = np.random.default_rng(0).random(777, np.float32)
+
+
+def assert_same_as_update(graph, points, outputs, device):
+    resident, update = (
+        ng.sweep(graph, points, outputs, device=device, strategy=s) for s in ("resident", "update")
+    )
+    assert resident.attrs["strategy"] == "resident"
+    for name in outputs:
+        assert np.ptp(update[name].values) > 0
+        assert resident[name].values.tobytes() == update[name].values.tobytes()
+
+
+@cuda.jit
+def forced(u, out, table, rate, dt, t):
+    """Each product but the last is the same at every step, and is fused with an addition."""
+    i = cuda.grid(1)
+    if i < u.size:
+        x = u[i - 1] - rate * dt
+        x += float32(i) * dt
+        x -= table[i % 5] * table[1]
+        out[i] = (x + math.sin(rate) * t) * float32(0.37)
+
+
+@pytest.mark.parametrize("size", [777, 3 * 777, 7 * 777])
+def test_products_that_never_change_round_as_in_a_plain_launch(device, size):
+    with ng.Graph() as g:
+        rate, table = g.param("rate", np.float32(1)), g.array(FIRST[:5])
+        u, out = g.array(np.resize(FIRST, size), name="u"), g.zeros(size, np.float32)
+        for t in g.loop(41):
+            forced[-(-size // 96), 96](u, out, table, rate, np.float32(0.0137), (t * 0.3).astype(np.float32))
+            u, out = out, u
+    assert_same_as_update(g, {"rate": np.linspace(0.1, 3, 9)}, ["u"], device)
+
+
+def test_random_states_atomics_and_nested_loops(device):
+    assert_same_as_update(ising.model(16, 5), {"temperature": [1.5, 2.3, 3.0]}, ["totals", "spins"], device)
+
+
+@cuda.jit
+def scale(u, factor):
+    i = cuda.grid(1)
+    if i < u.size:
+        u[i] = u[i] * factor + 1
+
+
+def test_snapshots_too_large_for_shared_memory_stay_in_device_memory(device):
+    with ng.Graph() as g:
+        u, factor = g.array(FIRST), g.param("factor", np.float32(1))
+        frames, peaks = g.zeros((100, 777), np.float32, name="frames"), g.zeros(100, np.float32, name="peaks")
+        for t in g.loop(100):
+            scale[4, 256](u, factor)
+            g.copy(frames[t], u)
+            g.reduce("max", u, peaks[t, ...])
+            u[::2] = 0.5
+    assert frames.nbytes > 227 * 1024
+    assert_same_as_update(g, {"factor": [0.5, 0.9, 1.01]}, ["frames", "peaks"], device)
+
+
+@cuda.jit
+def with_barrier(u, factor):
+    kept = u[0]
+    cuda.syncthreads()
+    u[cuda.threadIdx.x] = kept * factor
+
+
+@cuda.jit
+def with_shared_memory(u, factor):
+    own = cuda.shared.array(32, float32)
+    own[cuda.threadIdx.x] = factor
+    u[cuda.threadIdx.x] = 2 * own[cuda.threadIdx.x]
+
+
+@cuda.jit
+def with_shuffle(u, factor):
+    u[cuda.threadIdx.x] = cuda.shfl_sync(0xFFFFFFFF, u[cuda.threadIdx.x] * factor, 0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [(with_barrier, "barriers"), (with_shared_memory, "shared memory"), (with_shuffle, "warp operations")],
+)
+def test_a_kernel_that_needs_real_threads_falls_to_batch(device, kernel, reason):
+    with ng.Graph() as g:
+        kernel[1, 32](g.array(np.full(32, 2, np.float32), name="u"), g.param("factor", np.float32(1)))
+    with pytest.raises(ng.GraphError, match=f"'resident' cannot serve.*{kernel.__name__}.*{reason}"):
+        ng.sweep(g, {"factor": [3, 4]}, ["u"], device=device, strategy="resident")
+    result = ng.sweep(g, {"factor": [3, 4]}, ["u"], device=device)
+    np.testing.assert_array_equal(result.u, np.repeat([[6], [8]], 32, axis=1))
+    assert result.attrs["strategy"] == "batch"
+    assert (reason if device == "cuda" else "CPU") in result.attrs["strategy_reason"]
+
+
+def test_too_much_state_is_refused(device):
+    with pytest.raises(ng.GraphError, match="state takes 262,144 bytes"):
+        ng.sweep(gray_scott.build(128, 2), {"feed": [0.03]}, ["v"], device=device, strategy="resident")
