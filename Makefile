@@ -20,5 +20,5 @@ bench: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -e '.[$(CUDA),plot,test,lint]'
+	$(BIN)/python -m pip install --quiet -e '.[$(CUDA),dask,plot,store,test,lint]'
 	touch $@

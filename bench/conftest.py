@@ -1,11 +1,13 @@
 """Times numgraph and its peers in one process, and prints their ratios when all have run."""
 
-import statistics
+import os
 import time
 
 import pytest
 from numba import cuda
+from timing import median_seconds, shown
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _LINES = []
 #: A contender runs at least 3 times, and up to 15 while that takes under this many seconds.
 _PATIENCE = 0.6
@@ -28,30 +30,11 @@ def _private_cache_and_plain_numba(tmp_path_factory):
         yield
 
 
-def _shown(seconds):
-    return (
-        f"{seconds:.3g} s"
-        if seconds >= 1
-        else f"{seconds * 1e3:.3g} ms"
-        if seconds >= 1e-3
-        else f"{seconds * 1e6:.3g} µs"
-    )
-
-
 def _warm_up(function):
     """Return the function's result, and how many rounds to time it for."""
     began = time.perf_counter()
     returned = function()
     return returned, max(3, min(15, int(_PATIENCE / (time.perf_counter() - began))))
-
-
-def _median(function, rounds):
-    times = []
-    for _ in range(rounds):
-        began = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
 
 
 @pytest.fixture
@@ -76,12 +59,12 @@ def race(benchmark, note):
                 benchmark.pedantic(function, rounds=max(rounds, 5))
                 times[name] = benchmark.stats.stats.median
             else:
-                times[name] = _median(function, rounds) * (scale or {}).get(name, 1)
+                times[name] = median_seconds(function, rounds) * (scale or {}).get(name, 1)
         note(title)
         first = next(iter(times.values()))
         for name, seconds in times.items():
             label = f" (a part, multiplied by {scale[name]:g})" if name in (scale or {}) else ""
-            note(f"    {name + label:<58}{_shown(seconds):>10}{seconds / first:>10.2f}x")
+            note(f"    {name + label:<58}{shown(seconds):>10}{seconds / first:>10.2f}x")
         benchmark.extra_info[title] = times
         return results
 

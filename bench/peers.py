@@ -101,7 +101,20 @@ def hand_written(size, steps, feeds, kills, to_host=True):
     return run
 
 
-def jax_sweep(size, steps, feeds, kills):
+def copying(nbytes, steps):
+    """The floor for a step that reads `nbytes` and writes as many: plain copies, back and forth."""
+    cupy = pytest.importorskip("cupy")
+    buffers = [cupy.random.random(nbytes // 4, np.float32) for _ in range(2)]
+
+    def run():
+        for step in range(steps):
+            buffers[step % 2].data.copy_from_device_async(buffers[1 - step % 2].data, nbytes)
+        cupy.cuda.Device().synchronize()
+
+    return run
+
+
+def jax_sweep(size, steps, feeds, kills, to_host=True):
     jax = pytest.importorskip("jax")
     jnp = jax.numpy
 
@@ -119,4 +132,5 @@ def jax_sweep(size, steps, feeds, kills):
 
     batched = jax.jit(jax.vmap(simulate, in_axes=(None, 0, 0)))
     first = tuple(map(jnp.asarray, gray_scott.first_state(size)))
-    return lambda: np.asarray(batched(first, np.float32(feeds), np.float32(kills)))
+    fetch = np.asarray if to_host else jax.block_until_ready
+    return lambda: fetch(batched(first, np.float32(feeds), np.float32(kills)))

@@ -1,7 +1,5 @@
 """Gray-Scott in float32, 4,000 steps: numgraph beside plain Numba, replay, JAX and CUDA C++."""
 
-import os
-
 import numpy as np
 import peers
 import pytest
@@ -9,7 +7,6 @@ import pytest
 import numgraph as ng
 from kernels import gray_scott
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 pytestmark = pytest.mark.gpu
 STEPS = 4000
 
@@ -30,10 +27,9 @@ def test_sweep(race, size, side):
         results = race(
             f"Sweep, {size}², {side**2} points, results on the host",
             {
+                "ng.sweep": lambda: ng.sweep(graph, axes, ["v"], progress=False),
                 "ng.Sweep, kept open": lambda: kept_open(axes),
-                "ng.sweep, with planning and allocation": lambda: ng.sweep(
-                    graph, axes, ["v"], progress=False
-                ),
+                'ng.sweep, "batch"': lambda: ng.sweep(graph, axes, ["v"], strategy="batch", progress=False),
                 "Numba loop": one.loop,
                 "replay": one.replay,
                 "JAX": peers.jax_sweep(size, STEPS, feeds, kills),
@@ -41,7 +37,9 @@ def test_sweep(race, size, side):
             },
             scale={"Numba loop": side**2, "replay": side**2},
         )
-    ours = results["ng.Sweep, kept open"].v.values.reshape(-1, size, size)
+    ours = results["ng.sweep"].v.values.reshape(-1, size, size)
+    for name in ("ng.Sweep, kept open", 'ng.sweep, "batch"'):
+        np.testing.assert_array_equal(results[name].v, results["ng.sweep"].v)
     np.testing.assert_array_equal(ours[middle], results["Numba loop"])
     np.testing.assert_array_equal(ours[middle], results["replay"])
     assert_same_patterns(ours, results["JAX"])
@@ -51,9 +49,12 @@ def test_sweep(race, size, side):
 def test_sweep_by_updates(race):
     axes = {"feed": np.linspace(0.018, 0.058, 16), "kill": np.linspace(0.052, 0.066, 16)}
     one = peers.OnePoint(64, STEPS, axes["feed"][8], axes["kill"][8], to_host=True)
-    with ng.Sweep(gray_scott.build(64, STEPS), ["v"], strategy="update", progress=False) as kept_open:
-        contenders = {"numgraph": lambda: kept_open(axes), "replay": one.replay}
-        results = race('Sweep, 64², 256 points, "update" alone', contenders, scale={"replay": 256})
+    graph = gray_scott.build(64, STEPS)
+    contenders = {
+        "numgraph": lambda: ng.sweep(graph, axes, ["v"], strategy="update", progress=False),
+        "replay": one.replay,
+    }
+    results = race('Sweep, 64², 256 points, "update" alone', contenders, scale={"replay": 256})
     np.testing.assert_array_equal(results["numgraph"].v[8, 8], results["replay"])
 
 
@@ -73,4 +74,8 @@ def test_one_run(race, size):
             "replay": one.replay,
             "hand-written": by_hand,
         }
+        if size == 4096:
+            contenders["JAX"] = peers.jax_sweep(size, STEPS, [0.035], [0.06], to_host=False)
+            contenders["copying the same bytes"] = peers.copying(2 * ours.nbytes, STEPS)
+            assert np.mean(np.abs(ours - np.asarray(contenders["JAX"]())[0]) < 1e-2) > 0.9
         race(f"One run, {size}², results on the device", contenders)

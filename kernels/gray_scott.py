@@ -15,8 +15,8 @@ BLOCK = (32, 8)
 @cuda.jit(device=True)
 def laplacian(a, i, j):
     rows, columns = a.shape
-    around = a[(i + rows - 1) % rows, j] + a[(i + 1) % rows, j]
-    around += a[i, (j + columns - 1) % columns] + a[i, (j + 1) % columns]
+    around = a[(i - 1) % rows, j] + a[(i + 1) % rows, j]
+    around += a[i, (j - 1) % columns] + a[i, (j + 1) % columns]
     return around - float32(4) * a[i, j]
 
 

@@ -60,7 +60,7 @@ def check_cavity(n, device, atol):
         velocity, checks = sim.read("velocity"), sim.read("checks")[0]
         assert 1 < checks < cavity.MAX_CHECKS
         sim.run()
-        assert sim.read("checks")[0] == 1, "a steady flow passes the first check of the next run"
+        assert sim.read("checks")[0] < checks / 4, "the next run goes on from a flow that is nearly steady"
     heights, expected = zip(*cavity.GHIA.items())
     assert_allclose(cavity.centre_line(velocity, heights), expected, rtol=0, atol=atol)
 

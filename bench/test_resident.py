@@ -1,0 +1,85 @@
+"""What keeping a point's state in shared memory gains, and whether "auto" picks well."""
+
+import numpy as np
+import pytest
+from numba import cuda, float32
+from timing import median_seconds, shown
+
+import numgraph as ng
+from kernels import gray_scott, ising
+
+pytestmark = pytest.mark.gpu
+
+
+@cuda.jit
+def string(old, now, new, courant2):
+    i = cuda.grid(1)
+    if 0 < i < now.size - 1:
+        curvature = now[i - 1] - float32(2) * now[i] + now[i + 1]
+        new[i] = float32(2) * now[i] - old[i] + courant2 * curvature
+
+
+def plucked_string(cells, steps):
+    first = np.exp(-(np.linspace(-9, 21, cells, dtype=np.float32) ** 2))
+    with ng.Graph() as g:
+        courant2 = g.param("courant2", np.float32(0.5))
+        old, now, new = g.array(first), g.array(first, name="u"), g.array(first)
+        for t in g.loop(steps):
+            string[-(-cells // 256), 256](old, now, new, courant2)
+            old, now, new = now, new, old
+    return g
+
+
+LOADS = {
+    "Gray-Scott, 64², 4,000 steps": lambda: (gray_scott.build(64, 4000), "feed", (0.02, 0.06), "v"),
+    "Gray-Scott, 50², 4,001 steps": lambda: (gray_scott.build(50, 4001), "feed", (0.02, 0.06), "v"),
+    "Ising, 64², 500 passes": lambda: (ising.model(64, 50), "temperature", (1.5, 3.0), "totals"),
+    "1-D wave, 1,000 cells, 4,001 steps": lambda: (plucked_string(1000, 4001), "courant2", (0.1, 0.9), "u"),
+}
+
+
+@pytest.mark.parametrize("load", LOADS)
+def test_resident_against_batch(race, load):
+    graph, axis, ends, output = LOADS[load]()
+    points = {axis: np.linspace(*ends, 1024)}
+    with (
+        ng.Sweep(graph, [output], strategy="resident", progress=False) as resident,
+        ng.Sweep(graph, [output], strategy="batch", progress=False) as batch,
+    ):
+        contenders = {"resident": lambda: resident(points), "batch": lambda: batch(points)}
+        results = race(f"{load}, 1,024 points", contenders)
+    np.testing.assert_array_equal(results["resident"][output], results["batch"][output])
+
+
+@pytest.mark.parametrize(
+    ("size", "counts"),
+    [
+        (16, [1, 1000, 10**5]),
+        (64, [1, 32, 1000, 10**4]),
+        (100, [1, 32, 100, 1000]),
+        (256, [1, 100]),
+        (1024, [1, 10]),
+    ],
+)
+def test_auto_against_each_strategy(note, size, counts):
+    """Each figure is a whole call of `ng.sweep`, once its kernels are compiled."""
+    graph = gray_scott.build(size, 2000)
+    for count in counts:
+        points, times, results = {"feed": np.linspace(0.02, 0.06, count)}, {}, {}
+        # With more points than its eight streams, "update" is far behind, and slow to measure.
+        for strategy in ("auto", "resident", "batch", *["update"] * (count <= 32)):
+
+            def run():
+                return ng.sweep(graph, points, ["v"], strategy=strategy, progress=False)
+
+            try:
+                results[strategy] = run()
+            except ng.GraphError:
+                continue
+            times[strategy] = median_seconds(run, 3)
+            np.testing.assert_array_equal(results[strategy].v, results["auto"].v)
+        best = min(seconds for strategy, seconds in times.items() if strategy != "auto")
+        listed = ", ".join(f"{strategy} {shown(seconds)}" for strategy, seconds in times.items())
+        note(
+            f"Auto, {size}², {count} points: chose {results['auto'].strategy}, {times['auto'] / best:.2f}x the best ({listed})"
+        )
