@@ -81,6 +81,23 @@ def test_an_update_in_flight_keeps_the_old_operands_until_the_run_ends(device):
         assert alive(reference) == [False]
 
 
+def test_a_refused_update_in_flight_keeps_its_new_array_until_that_is_written():
+    g, gate, refused = ng.Graph(), Gate(), ng.Graph()
+    g.callback(gate)
+    node, array = g.embed(ng.Graph()), refused.zeros(4)
+    refused.capture(print, array)
+    with g.instantiate("cpu") as sim:
+        sim.start()
+        with pytest.raises(ng.GraphError, match="capture"):
+            sim[node].update(child=refused)
+        memory = weakref.ref(sim._state.machine.owned[array.storage])
+        del refused, array
+        kept = alive(memory)
+        gate.opened.set()
+        sim.synchronize()
+        assert kept + alive(memory) == [True, False]
+
+
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_a_run_in_flight_ends_before_its_executable_goes(device, ending):
     g, gate, out = ng.Graph(), Gate(), np.zeros(4)

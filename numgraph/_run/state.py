@@ -47,8 +47,11 @@ class State:
         if self.running and (self._copied_back or self.machine.program.sites or len(self._retired) > 64):
             self._finish()
         earlier = (self.blueprint, self.machine.runner, self.machine.placement) if self.running else None
-        self.machine.load(program, values, self.device_launch)
-        self._retired += [earlier] if earlier else []
+        try:
+            self.machine.load(program, values, self.device_launch)
+        finally:
+            # Even if the program is refused, the first contents of its new arrays wait behind the run.
+            self._retired += [(earlier, list(self.machine.owned.values()))] if earlier else []
         self.blueprint, self.values, self._mirrors = blueprint, values, mirrors
         self._owners = [array.storage.owner for array in on_device]
         self.writes_bound = next((array for array, written in used.values() if written), None)
