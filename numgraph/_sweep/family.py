@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numgraph._compile.code import Code
+from numgraph._config import LaunchConfig
 from numgraph._graph import ops
 from numgraph._graph.arrays import Array, Storage
 from numgraph._graph.blueprint import Body, Item, bodies_of, map_items
@@ -70,6 +71,7 @@ class Member:
             return _placeholder(len(self.constants), expr)
 
         skeleton, self.storages = _with_constants(model, collect)
+        self._objects: list[int] = []
         self._numbers = {storage: n for n, storage in enumerate(self.storages)}
         text = [
             list(self._describe(skeleton.body)),
@@ -78,6 +80,9 @@ class Member:
             [(s.kind, s.nbytes, s.seeding and (s.seeding[0].key, s.seeding[1])) for s in self.storages],
         ]
         self.structure = hashlib.sha256(repr(text).encode()).digest()
+        #: Equal, within this process, for members that one engine can serve. Two callbacks can look
+        #: alike and still hold different state, so only the very same objects count as equal.
+        self.kind = self.structure, tuple(self._objects)
         #: For each constant, each parameter's default and each storage: what tells its value from another.
         self.values = [expr.data.tobytes() for expr in self.constants]
         self.values += [param.default.tobytes() for param in model.params.values()]
@@ -90,7 +95,10 @@ class Member:
             return self._numbers[value.storage], value.address, value.form
         if isinstance(value, Expr | Code):
             return value.key if isinstance(value, Expr) else value.digest
-        return function_identity(value) if callable(value) else value
+        if value is None or isinstance(value, int | str | bytes | LaunchConfig):
+            return value
+        self._objects.append(id(value))
+        return function_identity(value) if callable(value) else repr(value)
 
     def _describe(self, body: Body) -> Iterator[Any]:
         places = {item.serial: n for n, item in enumerate(body.items)}
@@ -112,13 +120,17 @@ class Member:
 
 
 class Family:
-    """Members of one structure. What differs between them becomes a parameter or an array's first contents."""
+    """Members of one structure. What differs between them becomes a parameter or first contents."""
 
-    def __init__(self, members: Sequence[Member], swept: Collection[str]) -> None:
+    def __init__(
+        self, members: Sequence[Member], swept: Collection[str], earlier: Sequence[bytes | None] | None
+    ) -> None:
+        """`earlier` is the `fixed` of another family of this kind, which the model will serve too."""
         self.members, first = members, members[0]
-        varies = [len(set(values)) > 1 for values in zip(*(member.values for member in members))]
-        #: Equal for families that one engine can serve.
-        self.key = first.structure, tuple(None if differs else v for differs, v in zip(varies, first.values))
+        rows = [earlier or first.values, *(member.values for member in members)]
+        #: The values that all share, and `None` for the rest. One engine serves families that agree in it.
+        self.fixed = tuple(values[0] if len(set(values)) == 1 else None for values in zip(*rows))
+        varies = [value is None for value in self.fixed]
         flags = iter(varies)
         self._constants = {_placeholder(n, c).name: n for n, c in enumerate(first.constants) if next(flags)}
         self._defaults = [name for name in first.model.params if next(flags) and name not in swept]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,19 @@ def _code(code: CodeType) -> Any:
     return code.co_code, code.co_names, constants
 
 
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for c in code.co_consts if isinstance(c, CodeType) for name in _names(c))]
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
 def _value(value: Any, depth: int) -> Any:
-    """Describe what cannot change in place by its contents. A list or a dict may be a log, so only by its type."""
+    """Describe a value by its contents. A list or a dict may be a log, so only its type counts."""
     if value is None or isinstance(value, int | float | complex | str | bytes):
         return repr(value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -29,13 +40,19 @@ def _value(value: Any, depth: int) -> Any:
     if depth and isinstance(value, functools.partial):
         return _value((value.func, value.args, tuple(value.keywords.items())), depth)
     if depth and isinstance(value, MethodType):
-        return _value(value.__func__, depth)
+        return _value(value.__func__, depth), _attributes(value.__self__, depth - 1)
     if depth and isinstance(value, FunctionType):
-        used = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
-        used += [cell.cell_contents for cell in value.__closure__ or ()]
+        used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
+        used += [_contents(cell) for cell in value.__closure__ or ()]
         used += [value.__defaults__, tuple((value.__kwdefaults__ or {}).items())]
         return _code(value.__code__), [_value(item, depth - 1) for item in used]
+    if depth and callable(value) and not hasattr(value, "__name__"):
+        return _value(type(value).__call__, depth), _attributes(value, depth - 1)
     return getattr(value, "__name__", type(value).__name__)
+
+
+def _attributes(owner: Any, depth: int) -> Any:
+    return [(name, _value(value, depth)) for name, value in sorted(getattr(owner, "__dict__", {}).items())]
 
 
 def function_identity(function: Any) -> str:

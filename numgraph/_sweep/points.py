@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -33,6 +35,10 @@ def _entries(value: Any, name: str) -> Any:
         return np.arange(value.start, value.stop, value.step)
     if isinstance(value, np.ma.MaskedArray):
         return value.tolist()
+    if isinstance(value, np.ndarray):
+        return np.atleast_1d(
+            np.asarray(value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None)
+        )
     if hasattr(value, "to_numpy") or as_array(value) is not None:
         value = value.to_numpy() if hasattr(value, "to_numpy") else host_copy(value, f"axis {name!r}")
         return value if value.ndim else value.reshape(1)
@@ -42,6 +48,16 @@ def _entries(value: Any, name: str) -> Any:
 def _is_empty(value: Any) -> bool:
     missing = value is None or type(value).__name__ in ("NAType", "NaTType") or value is np.ma.masked
     return missing or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
+def _labels(values: Any) -> np.ndarray:
+    """Return the coordinate of an axis over a function's argument, which can take any object."""
+    if all(isinstance(value, int | float | complex | np.number | np.bool_) for value in values):
+        numbers = np.array(list(values))
+        if not numbers.dtype.hasobject:
+            return numbers
+    # An address would differ in the process that resumes a store.
+    return np.array([re.sub(r" at 0x\w+", "", getattr(v, "__name__", None) or str(v)) for v in values], str)
 
 
 class Points:
@@ -72,6 +88,14 @@ class Points:
         self.values: dict[str, Any] = {}
         self.shown: dict[str, np.ndarray] = {}
         self.arrays: list[str] = []
+        #: Of a part: its first point, and the positions that `positions` returns.
+        self._part: tuple[int, dict[str, np.ndarray]] | None = None
+        if self.size > MAX_POINTS:
+            raise ValueError(f"these axes make {self.size:,} points; a sweep has at most {MAX_POINTS:,}")
+        if "status" in self.axes or ("point" in self.axes and self.labels is not None):
+            raise ValueError(
+                "an axis cannot be named 'status', nor a column 'point': the dataset needs these names"
+            )
         for name, values in self.axes.items():
             self._refuse_empty_cells(name, values)
 
@@ -92,14 +116,10 @@ class Points:
             raise ValueError(f"{self._cell(name, empty[0])} is empty")
 
     def resolve(self, model: Model | None, arguments: Collection[str]) -> None:
-        """Check every axis against the model, and convert its values. With no points there may be no model."""
+        """Check every axis against the model, and convert its values. No points may mean no model."""
         for name, values in self.axes.items():
             if name in arguments or model is None:
-                self.values[name] = values
-                numeric = all(isinstance(v, int | float | np.number | np.bool_) for v in values)
-                self.shown[name] = np.array(
-                    [v if numeric else getattr(v, "__name__", str(v)) for v in values]
-                )
+                self.values[name], self.shown[name] = values, _labels(values)
             elif name in model.params:
                 self._resolve_parameter(model.params[name], values)
             elif name in model.named:
@@ -108,8 +128,6 @@ class Points:
             else:
                 known = [*arguments, *model.params, *model.named]
                 raise ValueError(check.unknown("parameter, array or argument of the model", name, known))
-        if self.size > MAX_POINTS:
-            raise ValueError(f"these axes make {self.size:,} points; a sweep has at most {MAX_POINTS:,}")
 
     def _resolve_parameter(self, param: Param, values: Any) -> None:
         name = param.name
@@ -122,6 +140,7 @@ class Points:
             if given.ndim != 1 or rounded or (given != given).any():
                 raise ValueError(name)
         except (TypeError, ValueError, OverflowError):
+            self._refuse_words(name, values)
             given = exact = np.array(
                 [self._one(param, value, n) for n, value in enumerate(values)], param.dtype
             )
@@ -134,6 +153,16 @@ class Points:
                 f"{lost} distinct values of {name!r} round to the same {param.dtype} as another one does"
             )
             warnings.warn_explicit(message, RuntimeWarning, *user_line())
+
+    def _refuse_words(self, name: str, values: Any) -> None:
+        """One word makes a reader take a whole column as text. Name that cell, not the first."""
+        for position, value in enumerate(values):
+            if isinstance(value, str):
+                try:
+                    float(value)
+                except ValueError:
+                    cell = self._cell(name, position)
+                    raise TypeError(f"{cell} must be a number, not the text {str(value)!r}") from None
 
     def _one(self, param: Param, value: Any, position: int) -> Any:
         cell = self._cell(param.name, position)
@@ -170,7 +199,9 @@ class Points:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.values.values())) if self.labels is None else (len(self.labels),)
+        if self.labels is not None:
+            return (len(self.labels),)
+        return tuple(len(self.values.get(name, given)) for name, given in self.axes.items())
 
     @property
     def size(self) -> int:
@@ -178,9 +209,25 @@ class Points:
 
     def positions(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """For each axis: which of its values each of `points` takes."""
+        if self._part is not None:
+            return {name: positions[points - self._part[0]] for name, positions in self._part[1].items()}
         if self.labels is not None or not self.axes:
             return dict.fromkeys(self.axes, points)
         return dict(zip(self.axes, np.unravel_index(points, self.shape)))
+
+    def part(self, span: range) -> Points:
+        """Return a copy that knows only the points of `span`, under the same numbers."""
+        part = copy.copy(self)
+        positions: dict[str, np.ndarray] = {}
+        part.labels, part.values, part.shown, part._part = None, {}, {}, (span.start, positions)
+        for name, taken in self.positions(np.arange(span.start, span.stop)).items():
+            used, positions[name] = np.unique(taken, return_inverse=True)
+            values = self.values[name]
+            part.values[name] = values[used] if isinstance(values, np.ndarray) else [values[n] for n in used]
+            if name in self.shown:
+                part.shown[name] = self.shown[name][used]
+        part.axes = part.values
+        return part
 
     def coords(self) -> dict[str, tuple[str, np.ndarray]]:
         if self.labels is None:

@@ -20,6 +20,15 @@ if TYPE_CHECKING:
 Schema = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
+def schema_of(variables: Mapping[str, np.ndarray]) -> Schema:
+    return {name: (values.shape[1:], values.dtype) for name, values in variables.items()}
+
+
+def point_bytes(schema: Schema) -> int:
+    """Return the size of one point's variables and status."""
+    return 1 + sum(math.prod(shape) * dtype.itemsize for shape, dtype in schema.values())
+
+
 def dims_of(name: str, ndim: int, points: Points) -> tuple[str, ...]:
     """Name a variable's dimensions, and refuse a name that the dataset needs for something else."""
     if name == "status" or name in points.dims or name in points.shown:
@@ -27,13 +36,6 @@ def dims_of(name: str, ndim: int, points: Points) -> tuple[str, ...]:
             f"a result cannot be named {name!r}: the dataset has a coordinate or a status of that name"
         )
     return (*points.dims, *(f"{name}_dim_{n}" for n in range(ndim)))
-
-
-def check_shape(name: str, values: np.ndarray, shape: tuple[int, ...]) -> None:
-    if values.shape[1:] != shape:
-        raise ValueError(
-            f"post returned shape {values.shape[1:]} for {name!r}, but {shape} for an earlier point"
-        )
 
 
 class Rows:
@@ -47,35 +49,39 @@ class Rows:
         self.missing = len(span)
 
     def _declare(self, schema: Schema) -> None:
-        nbytes = len(self.span) * (
-            1 + sum(math.prod(shape) * dtype.itemsize for shape, dtype in schema.values())
-        )
+        nbytes = len(self.span) * point_bytes(schema)
         if nbytes > 2**27 and nbytes > (room := psutil.virtual_memory().available):
             raise OutOfMemoryError(
-                f"the result would take {nbytes / 2**30:,.1f} GiB, and {room / 2**30:,.1f} GiB of memory are free. "
+                f"the result would take {nbytes / 2**30:,.1f} GiB, "
+                f"and {room / 2**30:,.1f} GiB of memory are free. "
                 "Write it to disk with store=, or keep less of each point with post=."
             )
         self.variables |= {
             name: np.empty((len(self.span), *shape), dtype) for name, (shape, dtype) in schema.items()
         }
 
+    def conform(self, schema: Schema) -> None:
+        """Make room for values of this schema, widening types where `post` has returned several."""
+        if not self.variables:
+            self._declare(schema)
+        if schema and schema.keys() != self.variables.keys():
+            raise ValueError(f"post returned {list(schema)}, but {list(self.variables)} for another point")
+        for name, (shape, dtype) in schema.items():
+            held = self.variables[name]
+            if shape != held.shape[1:]:
+                raise ValueError(
+                    f"post returned shape {shape} for {name!r}, but {held.shape[1:]} for another point"
+                )
+            if dtype != held.dtype:
+                with np.errstate(all="ignore"):
+                    self.variables[name] = held.astype(np.result_type(dtype, held), copy=False)
+
     def put(self, outcome: Outcome) -> None:
         rows: Any = outcome.points - self.span.start
         if rows[-1] - rows[0] == len(rows) - 1:
             rows = slice(rows[0], rows[-1] + 1)
-        if not self.variables:
-            self._declare({name: (v.shape[1:], v.dtype) for name, v in outcome.variables.items()})
-        if outcome.variables and outcome.variables.keys() != self.variables.keys():
-            raise ValueError(
-                f"post returned {list(outcome.variables)}, but {list(self.variables)} for an earlier point"
-            )
+        self.conform(schema_of(outcome.variables))
         for name, values in outcome.variables.items():
-            check_shape(name, values, self.variables[name].shape[1:])
-            if values.dtype != self.variables[name].dtype:
-                with np.errstate(all="ignore"):
-                    self.variables[name] = self.variables[name].astype(
-                        np.result_type(values, self.variables[name]), copy=False
-                    )
             self.variables[name][rows] = values
         self.status[rows] = outcome.status
         self.missing -= len(outcome.points)

@@ -21,10 +21,14 @@ from numgraph._run import callbacks
 from numgraph._run.executable import ClosedError
 from numgraph._run.tracing import traced
 from numgraph._sweep import result
-from numgraph._sweep.model import Model, detach
+from numgraph._sweep.cluster import Cluster
+from numgraph._sweep.fingerprint import fingerprint
+from numgraph._sweep.job import Job, Study
+from numgraph._sweep.model import detach
 from numgraph._sweep.outcome import Outcome, Status
 from numgraph._sweep.points import Points
-from numgraph._sweep.solver import Job, Solver
+from numgraph._sweep.solver import Report, Solver
+from numgraph._sweep.store import Store, store_path
 from numgraph._sweep.strategies import STRATEGIES
 from numgraph._version import __version__
 
@@ -49,6 +53,25 @@ def _attribute(value: np.generic) -> Any:
     if value.dtype.kind in "biu" and abs(number) < 2**31:
         return int(number)
     return number if value.dtype.kind == "f" and np.isfinite(value) else str(value)
+
+
+def _attributes(study: Study, solver: Solver | Cluster, report: Report, seconds: float) -> dict[str, Any]:
+    params = study.first.params if study.first else {}
+    return {
+        **{
+            f"param_{name}": _attribute(p.default)
+            for name, p in params.items()
+            if name not in study.points.axes
+        },
+        "device": solver.label,
+        "device_name": solver.name,
+        "strategy": ", ".join(report.choices) or "none",
+        "strategy_reason": "; ".join(filter(None, report.choices.values())),
+        "compiles": report.compiles,
+        "seconds": seconds,
+        "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "versions": _versions(),
+    }
 
 
 class Sweep:
@@ -101,94 +124,47 @@ class Sweep:
             check.flag(specialize, "specialize"),
         )
         self._progress = None if progress is None else check.flag(progress, "progress")
-        self._store = self._cluster = None
-        if store is not None:
-            from numgraph._sweep.store import store_path
-
-            self._store = store_path(store)
-        if client is not None:
-            from numgraph._sweep.cluster import Cluster
-
-            self._cluster = Cluster(client, self._job)
-        self._solver: Any = self._cluster or Solver(self._job)
+        self._store = None if store is None else store_path(store)
+        self._solver: Solver | Cluster | None = (
+            Solver(self._job) if client is None else Cluster(client, self._job)
+        )
         self._lock = threading.Lock()
 
     def __call__(self, points: Any) -> xarray.Dataset:
         """Run `points`, in any form that `sweep` takes."""
         return self._run(points, once=False)
 
-    def _first_model(self, points: Points) -> Model | None:
-        arguments = self._job.arguments(points)
-        if any(len(points.axes[name]) == 0 for name in arguments):
-            return None
-        return self._job.build(points, dict.fromkeys(arguments, 0))
-
     def _run(self, given: Any, once: bool) -> xarray.Dataset:
         callbacks.refuse_inside()
         with self._lock, traced("numgraph sweep"):
-            if self._solver is None:
+            solver, report, began = self._solver, Report(), time.perf_counter()
+            if solver is None:
                 raise ClosedError("this sweep is closed")
-            began, job, points, solver = time.perf_counter(), self._job, Points(given), self._solver
-            first = self._first_model(points)
-            points.resolve(first, job.arguments(points))
-            if "status" in points.axes or ("point" in points.axes and points.labels is not None):
-                raise ValueError(
-                    "an axis cannot be named 'status', nor a column 'point': the dataset needs these names"
-                )
-            schema: result.Schema = {}
-            if first is not None and job.post is None:
-                schema = {name: (first.named[name].shape, first.named[name].dtype) for name in job.outputs}
-            for name, (shape, _) in schema.items():
-                result.dims_of(name, len(shape), points)
-            solver.size, solver.choices, compiles = points.size if once else None, {}, solver.compiles
-            unswept = {
-                name: p for name, p in (first.params if first else {}).items() if name not in points.axes
-            }
-            attrs = {f"param_{name}": _attribute(param.default) for name, param in unswept.items()}
+            study = Study(self._job, Points(given))
+            size = study.points.size
 
-            def described() -> dict[str, Any]:
-                return attrs | {
-                    "device": solver.label,
-                    "device_name": solver.name,
-                    "strategy": ", ".join(solver.choices) or "none",
-                    "strategy_reason": "; ".join(filter(None, solver.choices.values())),
-                    "compiles": solver.compiles - compiles,
-                    "seconds": time.perf_counter() - began,
-                    "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-                    "versions": _versions(),
-                }
+            def fill(sink: result.Rows | Store, spans: list[range]) -> dict[str, Any]:
+                if spans:
+                    with closing(solver.solve(study, spans, report, once)) as outcomes:
+                        self._gather(outcomes, sink, size, size - sum(map(len, spans)))
+                return _attributes(study, solver, report, time.perf_counter() - began)
 
-            if self._store is not None:
-                from numgraph._sweep.store import Store
+            if self._store is None:
+                rows = result.Rows(range(size), study.schema)
+                return result.dataset(rows, study.points, fill(rows, [rows.span] if size else []))
+            with closing(Store(self._store, study, fingerprint(self._job, study, solver.label))) as store:
+                return store.dataset(fill(store, store.missing()))
 
-                store = Store(self._store, job, points, first, schema, solver.label)
-                self._fill(store, points, first, store.missing())
-                return store.dataset(described())
-            rows = result.Rows(range(points.size), schema)
-            self._fill(rows, points, first, [rows.span] if points.size else [])
-            return result.dataset(rows, points, described())
-
-    def _fill(self, sink: Any, points: Points, first: Model | None, spans: list[range]) -> None:
-        if not spans:
-            return
+    def _gather(self, outcomes: Iterator[Outcome], sink: result.Rows | Store, size: int, done: int) -> None:
         failed, error = 0, None
-        done = points.size - sum(map(len, spans))
-        with (
-            self._bar(points.size, done) as advance,
-            closing(self._solver.solve(points, first, spans)) as outcomes,
-        ):
-            outcome: Outcome
+        with self._bar(size, done) as advance:
             for outcome in outcomes:
                 sink.put(outcome)
-                failed, error = (
-                    failed + np.count_nonzero(outcome.status >= Status.FAULT),
-                    error or outcome.error,
-                )
+                failed += int(np.count_nonzero(outcome.status >= Status.FAULT))
+                error = error or outcome.error
                 advance(len(outcome.points))
         if failed:
-            message = (
-                f"{failed} of {points.size} points failed, and `status` marks them. The first was {error}"
-            )
+            message = f"{failed} of {size} points failed, and `status` marks them. The first was {error}"
             warnings.warn_explicit(message, RuntimeWarning, *user_line())
 
     @contextmanager
@@ -206,8 +182,8 @@ class Sweep:
     def close(self) -> None:
         """Release the device's memory."""
         with self._lock:
-            if self._cluster is not None and self._solver is not None:
-                self._cluster.close()
+            if self._solver is not None:
+                self._solver.close()
             self._solver = None
 
     def __enter__(self) -> Sweep:
@@ -245,8 +221,9 @@ def sweep(
         The named arrays to keep.
     device : {"cuda", "cuda:1", "cpu"}, optional
         As for `Graph.instantiate`.
-    strategy : {"auto", "batch", "update"}
-        All give the same bits. "batch" serves many points with each launch; "update" serves any graph.
+    strategy : {"auto", "resident", "batch", "update"}
+        All give the same bits. "resident" keeps a point in one block's shared memory, "batch" serves
+        many points with each launch, and "update" serves any graph.
     specialize : bool
         As for `Graph.instantiate`.
     post : function, optional

@@ -1,0 +1,145 @@
+"""What is to be computed: a job, and a job together with its points."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numgraph import _checks as check
+from numgraph._sweep.engine import Columns
+from numgraph._sweep.model import Model, detach
+from numgraph._sweep.outcome import Post
+from numgraph._sweep.points import Points
+from numgraph._sweep.result import Schema, dims_of, point_bytes
+
+MOST_POINTS_AT_ONCE = 2**16
+
+
+class Job(NamedTuple):
+    """All that decides a sweep's results, apart from its points. It can be sent to another process."""
+
+    model: Model | Callable[..., Any]
+    outputs: tuple[str, ...]
+    post: Post | None
+    device: str | None
+    strategy: str
+    specialize: bool
+
+
+def pieces(spans: Iterable[range], size: int) -> Iterator[range]:
+    return (span[n : n + size] for span in spans for n in range(0, len(span), size))
+
+
+def _arguments(function: Callable[..., Any]) -> dict[str, bool]:
+    """Return the arguments that an axis can name, and whether each needs one."""
+    parameters = inspect.signature(function).parameters.values()
+    return {
+        p.name: p.default is p.empty
+        for p in parameters
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    }
+
+
+def _first_equal(values: Any, positions: np.ndarray) -> np.ndarray:
+    """Replace each position by the first of them that has the same value."""
+    distinct, back = np.unique(positions, return_inverse=True)
+    first: dict[Any, int] = {}
+    for row, n in enumerate(distinct.tolist()):
+        value = values[n]
+        # Equality would confuse 1 with 1.0, and 0.0 with -0.0.
+        key = repr(value) if isinstance(value, int | float | str | np.generic) else n
+        distinct[row] = first.setdefault(key, n)
+    return distinct[back]
+
+
+class Study:
+    """Points that have been checked against a job's first graph."""
+
+    def __init__(self, job: Job, points: Points) -> None:
+        self.points = points
+        accepted = {} if isinstance(job.model, Model) else _arguments(job.model)
+        #: The axes that are arguments of the model function, and those that the device sweeps.
+        self.arguments = [name for name in accepted if name in points.axes]
+        self.swept = [name for name in points.axes if name not in accepted]
+        for name, needed in accepted.items():
+            if needed and name not in points.axes and (points.axes or points.size):
+                raise TypeError(
+                    f"the model needs an axis for its argument: {check.unknown('axis', name, points.axes)}"
+                )
+        #: The graph of the first point. With no points, a model function may have none.
+        self.first: Model | None = None
+        if points.size or not (self.arguments or any(accepted.values())):
+            self.first = self._make(job, dict.fromkeys(self.arguments, 0))
+        points.resolve(self.first, accepted)
+
+        self._outline = self._outline_of(job, self.first) if self.first else {}
+        named = self.first.named if self.first else {}
+        outputs = {name: (named[name].shape, named[name].dtype) for name in job.outputs if name in named}
+        #: The variables of the result, unless `post` decides them.
+        self.schema: Schema = outputs if job.post is None else {}
+        #: Bytes that travel to and from the device for each point.
+        self.point_bytes = point_bytes(outputs) + sum(named[name].nbytes for name in points.arrays)
+        for name, (shape, _) in self.schema.items():
+            dims_of(name, len(shape), points)
+
+    def _make(self, job: Job, positions: dict[str, int]) -> Model:
+        model = job.model
+        if not isinstance(model, Model):
+            values = {name: self.points.axes[name][n] for name, n in positions.items()}
+            # A float64 or an int64 from an array means what the same number in a list means.
+            plain = {name: v.item() if type(v) in (np.float64, np.int64) else v for name, v in values.items()}
+            model = detach(model(**plain))
+        for name in job.outputs:
+            if name not in model.named:
+                raise ValueError(check.unknown("array", name, model.named))
+        return model
+
+    def _outline_of(self, job: Job, model: Model) -> dict[str, str]:
+        """Describe the axes and outputs, on which all graphs of a model function must agree."""
+        outline = {}
+        for name in (*self.swept, *(job.outputs if job.post is None else ())):
+            if name in model.params:
+                outline[name] = f"a parameter of {model.params[name].dtype}"
+            elif name in model.named:
+                outline[name] = f"an array of {model.named[name].dtype} with shape {model.named[name].shape}"
+            else:
+                outline[name] = "missing"
+        return outline
+
+    def build(self, job: Job, positions: dict[str, int]) -> Model:
+        """Return the model for these positions along the argument axes."""
+        if self.first is not None and not any(positions.values()):
+            return self.first
+        model = self._make(job, positions)
+        for name, found in self._outline_of(job, model).items():
+            if found != self._outline[name]:
+                values = ", ".join(f"{axis}={self.points.shown[axis][n]}" for axis, n in positions.items())
+                advice = "" if name in self.swept else " Give post= a function that makes the outputs alike."
+                raise ValueError(
+                    f"{name!r} is {self._outline[name]} at the first point, "
+                    f"but {found} with {values}.{advice}"
+                )
+        return model
+
+    def combinations(self, span: range) -> tuple[list[dict[str, int]], np.ndarray]:
+        """Return the distinct values of the arguments among some points, and which of them each point has."""
+        if not self.arguments:
+            return [{}], np.zeros(len(span), int)
+        positions = self.points.positions(np.arange(span.start, span.stop))
+        firsts = [_first_equal(self.points.axes[name], positions[name]) for name in self.arguments]
+        distinct, which = np.unique(firsts, axis=1, return_inverse=True)
+        return [dict(zip(self.arguments, column.tolist())) for column in distinct.T], which.reshape(-1)
+
+    def columns(self, which: np.ndarray) -> Columns:
+        positions = self.points.positions(which)
+        return {name: self.points.values[name][positions[name]] for name in self.swept}
+
+    def part(self, span: range) -> Study:
+        """Return only what another process needs to compute `span`."""
+        part = copy.copy(self)
+        part.points, part.first = self.points.part(span), None
+        return part

@@ -1,0 +1,261 @@
+"""A Zarr store that a sweep fills chunk by chunk, and from which it resumes.
+
+Zarr replaces each file atomically, and a chunk's `status` is written after its variables. So at
+whatever moment the process dies, a point that is not pending has all of its data.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import uuid
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numgraph import _checks as check
+from numgraph._sweep.chunks import Chunks
+from numgraph._sweep.extras import require
+from numgraph._sweep.fingerprint import MEANINGS
+from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Study
+from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, blank
+from numgraph._sweep.result import Rows, Schema, dims_of, point_bytes, schema_of
+
+if TYPE_CHECKING:
+    import xarray
+
+FORMAT = 1
+#: A chunk is the work that an interruption can lose, so even small results are cut into this many.
+_LEAST_CHUNKS, _MOST_CHUNK_BYTES = 32, 2**23
+_BOOL, _BYTE = np.dtype(bool), np.dtype(np.int8)
+
+
+def store_path(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"store must be a path, not {check.shown(given)}")
+    if "://" in check.text(os.fspath(given), "store"):
+        raise ValueError(f"store must be a path in the file system, not the URL {given!r}")
+    require("zarr", "store", "store")
+    return Path(given).expanduser().resolve()
+
+
+def _check_name(name: str) -> None:
+    if "/" in name or "\\" in name or name.startswith((".", "__")) or name == "zarr.json":
+        raise ValueError(f"a store cannot hold an axis or a result named {name!r}; rename it")
+
+
+def _check_schema(schema: Schema) -> None:
+    for name, (_, dtype) in schema.items():
+        _check_name(name)
+        if dtype.kind not in "biufcmM":
+            raise TypeError(f"a store holds numbers, but {name!r} is {dtype}; take it apart with post=")
+
+
+def _consolidate(path: Path) -> None:
+    """Gather the metadata after a change of it. Without that, `xarray.open_zarr` warns."""
+    import zarr
+
+    with warnings.catch_warnings():
+        # Zarr warns that this is an extension of version 3, and of files that a killed writer has left.
+        warnings.simplefilter("ignore", UserWarning)
+        zarr.consolidate_metadata(path)
+
+
+class Store:
+    """Nothing is written until there are results, and nothing at all to a store that is refused."""
+
+    def __init__(self, path: Path, study: Study, fingerprint: Mapping[str, str]) -> None:
+        self.path, self._points, self._schema = path, study.points, study.schema
+        self._point_bytes = study.point_bytes
+        self._identity = {f"fingerprint_{part}": digest for part, digest in fingerprint.items()}
+        self._group: Any = None
+        self._arrays: dict[str, Any] = {}
+        self._filling: dict[int, Rows] = {}
+        self._lock: int | None = None
+        self._finished = False
+        _check_schema(study.schema)
+        for name in study.points.axes:
+            _check_name(name)
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            self._check()
+            self._open()
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+
+    def _check(self) -> None:
+        try:
+            root = json.loads((self.path / "zarr.json").read_bytes())
+            attrs = root["attributes"]
+            version = attrs["numgraph_format"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            raise ValueError(
+                f"{self.path} exists and is not a store of numgraph's. Give store= a new path."
+            ) from None
+        if version != FORMAT:
+            raise ValueError(
+                f"the store {self.path} has format {version}, and this numgraph knows only format {FORMAT}. "
+                "Upgrade numgraph, or give store= a new path."
+            )
+        changed = [key for key, digest in self._identity.items() if attrs.get(key) != digest]
+        if changed:
+            what = "; ".join(MEANINGS[key.removeprefix("fingerprint_")] for key in changed)
+            raise ValueError(
+                f"the store {self.path} holds another sweep, which differs in: {what}. "
+                "Give store= a new path, or delete the store."
+            )
+        self._finished = "finished" in attrs and bool(root.get("consolidated_metadata"))
+
+    def _open(self) -> None:
+        import zarr
+
+        self._lock = os.open(self.path, os.O_RDONLY)
+        try:
+            # Some network file systems have no locks; a sweep goes ahead there.
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise ValueError(f"another sweep is writing to the store {self.path}") from None
+        except OSError:
+            pass
+        try:
+            self._group = zarr.open_group(self.path, mode="r+", use_consolidated=False)
+            self._status = self._group["status"]
+            self._chunks = Chunks(self._points.shape, self._status.chunks)
+            self._read_variables()
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_variables(self) -> None:
+        types = json.loads(self._group.attrs["numgraph_variables"])
+        # Zarr leaves out a chunk that equals the fill value, but takes any NaN for any other.
+        self._arrays = {name: self._group[name].with_config({"write_empty_chunks": True}) for name in types}
+        rank = len(self._points.shape)
+        self._schema = {name: (self._arrays[name].shape[rank:], np.dtype(t)) for name, t in types.items()}
+
+    def _create(self, schema: Schema) -> None:
+        """Build the store beside its place and move it there, so that none is ever half made."""
+        import zarr
+
+        points, coords = self._points, self._points.coords()
+        most = _MOST_CHUNK_BYTES // (point_bytes(schema) if schema else self._point_bytes)
+        most = min(most, -(-points.size // _LEAST_CHUNKS), MOST_POINTS_AT_ONCE)
+        self._chunks = Chunks.of_at_most(most, points.shape)
+        attrs = {"numgraph_format": FORMAT, "numgraph_variables": "{}", **self._identity}
+        if others := [name for name in coords if name not in points.dims and name.split() == [name]]:
+            attrs["coordinates"] = " ".join(others)
+        draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}.partial")
+        try:
+            group = zarr.create_group(draft, zarr_format=3, attributes=attrs)
+            for name, (dim, values) in coords.items():
+                dtype = str if values.dtype.kind == "U" else values.dtype
+                chunk = (max(1, min(len(values), 2**20)),)
+                group.create_array(name, shape=values.shape, dtype=dtype, chunks=chunk, dimension_names=[dim])
+                group[name][:] = values
+            self._add_array(group, "status", (), _BYTE, points.dims, int(Status.PENDING), STATUS_ATTRS)
+            self._add_variables(group, schema)
+            _consolidate(draft)
+            draft.rename(self.path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        self._open()
+
+    def _add_array(
+        self, group: Any, name: str, shape: tuple[int, ...], dtype: np.dtype, dims: Any, fill: Any, attrs: Any
+    ) -> Any:
+        return group.create_array(
+            name,
+            shape=(*self._points.shape, *shape),
+            chunks=(*self._chunks.chunk, *(max(length, 1) for length in shape)),
+            dtype=dtype,
+            fill_value=fill,
+            dimension_names=dims,
+            attributes=attrs,
+            # The digits of a simulation hardly compress, and a GPU makes them faster than a core could try.
+            compressors=None,
+            chunk_key_encoding={"name": "default", "separator": "."},
+            overwrite=True,
+        )
+
+    def _add_variables(self, group: Any, schema: Schema) -> None:
+        _check_schema(schema)
+        for name, (shape, dtype) in schema.items():
+            # Booleans are bytes, as xarray has them, which leaves a value for what is pending.
+            stored = _BYTE if dtype == _BOOL else dtype
+            mask = {"_FillValue": int(blank(stored))} if stored.kind in "iu" else {}
+            dims = dims_of(name, len(shape), self._points)
+            array = self._add_array(group, name, shape, stored, dims, blank(stored), mask)
+            if dtype == _BOOL and group is self._group:
+                # Chunks in which every point failed can be finished before `post` has named a variable.
+                for number in np.flatnonzero(~self._pending()):
+                    array[self._chunks.box(self._chunks.span(number))] = 0
+        group.attrs["numgraph_variables"] = json.dumps({name: t.str for name, (_, t) in schema.items()})
+
+    def _pending(self) -> np.ndarray:
+        if not self._points.size:
+            return np.zeros(0, bool)
+        return np.minimum.reduceat(np.ravel(self._status[...]), self._chunks.edges[:-1]) == Status.PENDING
+
+    def missing(self) -> list[range]:
+        if self._group is None:
+            return [range(self._points.size)] if self._points.size else []
+        return self._chunks.spans(self._pending())
+
+    def put(self, outcome: Outcome) -> None:
+        self._finished = False
+        if self._group is None:
+            self._create(schema_of(outcome.variables))
+        elif outcome.variables and not self._arrays:
+            self._add_variables(self._group, schema_of(outcome.variables))
+            _consolidate(self.path)
+            self._read_variables()
+        for number, share in self._chunks.split(outcome.points):
+            if number not in self._filling:
+                self._filling[number] = Rows(self._chunks.span(number), self._schema)
+            variables = {name: values[share] for name, values in outcome.variables.items()}
+            self._filling[number].put(Outcome(outcome.points[share], variables, outcome.status[share], None))
+            if not self._filling[number].missing:
+                self._write(self._filling.pop(number))
+
+    def _write(self, rows: Rows) -> None:
+        box = self._chunks.box(rows.span)
+        extent = tuple(side.stop - side.start for side in box)
+        rows.conform(self._schema)
+        for name, values in rows.complete().variables.items():
+            shape, dtype = self._schema[name]
+            if values.dtype != dtype:
+                raise TypeError(
+                    f"post returned {values.dtype} for {name!r}, but the store holds the {dtype} of earlier "
+                    "points. Return one type for all points, and use a new store."
+                )
+            array = self._arrays[name]
+            array[box] = values.reshape((*extent, *shape)).view(array.dtype)
+        self._status[box] = rows.status.reshape(extent)
+
+    def dataset(self, attrs: Mapping[str, Any]) -> xarray.Dataset:
+        """Mark the store as finished, and open it lazily."""
+        import xarray
+
+        if self._group is None:
+            self._create(self._schema)
+        if not self._finished:
+            for name, array in self._arrays.items():
+                array.attrs.put({"dtype": "bool"} if self._schema[name][1] == _BOOL else {})
+            self._group.attrs.update(attrs)
+            _consolidate(self.path)
+        opened = xarray.open_zarr(self.path, chunks=None).set_coords(list(self._points.coords()))
+        return opened.assign_attrs(compiles=attrs["compiles"])
+
+    def close(self) -> None:
+        if self._lock is not None:
+            # A process that was forked meanwhile would otherwise keep the lock.
+            with suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            os.close(self._lock)
+            self._lock = None

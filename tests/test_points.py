@@ -1,0 +1,143 @@
+"""Points in every form that users have them, and the mistakes that are refused before any work."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from sweep_models import FIRST, shifted, shifting
+
+import numgraph as ng
+from numgraph._sweep.solver import Solver
+
+ROWS = [(2.0, 3), (0.5, 1), (2.0, 3), (1.0, 0)]
+FRAME = pd.DataFrame(ROWS, columns=["gain", "steps"])
+
+
+@pytest.fixture(scope="module")
+def run():
+    with ng.Sweep(shifting(), ["u"], device="cpu") as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [3, 1],
+        (3, 1),
+        range(3, 0, -2),
+        np.array([3, 1], np.uint8),
+        np.array([3.0, 1.0]),
+        pd.Series([3, 1], [7, 5]),
+    ],
+    ids=lambda steps: type(steps).__name__,
+)
+@pytest.mark.parametrize("gain", [2, np.float32(2), np.array(2.0)], ids=repr)
+def test_sequences_and_single_values(run, steps, gain):
+    result = run({"steps": steps, "gain": gain})
+    assert result.u.dims == ("steps", "gain", "u_dim_0")
+    np.testing.assert_array_equal(result.steps, [3, 1])
+    np.testing.assert_array_equal(result.u, [[shifted(2.0, steps=n)] for n in (3, 1)])
+
+
+TABLES = {
+    "frame": FRAME,
+    "floats": FRAME.astype(float),
+    "objects": FRAME.astype(object),
+    "nullable": FRAME.convert_dtypes(),
+    "categories": FRAME.astype("category"),
+    "structured": np.array(ROWS, [("gain", "f4"), ("steps", ">i2")]),
+    "dicts": [{"gain": gain, "steps": steps} for gain, steps in ROWS],
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_a_table_keeps_its_row_order_and_its_repeats(run, form):
+    result = run(TABLES[form])
+    assert result.u.dims == ("point", "u_dim_0")
+    np.testing.assert_array_equal(result.steps, [3, 1, 3, 0])
+    np.testing.assert_array_equal(result.u, [shifted(gain, steps=n) for gain, n in ROWS])
+
+
+@pytest.mark.parametrize(
+    ("index", "labels"),
+    [
+        ([9, 2, 2, 5], [9, 2, 2, 5]),
+        (list("dcba"), list("dcba")),
+        (pd.MultiIndex.from_product([["a", "b"], [1, 2]]), ["('a', 1)", "('a', 2)", "('b', 1)", "('b', 2)"]),
+    ],
+)
+def test_a_frame_with_any_index(run, index, labels):
+    result = run(FRAME.set_axis(index))
+    assert result.point.values.tolist() == labels
+    np.testing.assert_array_equal(result.u, [shifted(gain, steps=n) for gain, n in ROWS])
+
+
+@pytest.mark.parametrize(
+    ("points", "shape"), [({"gain": [], "steps": [1, 2]}, (0, 2, 16)), (FRAME[:0], (0, 16)), ([], (0, 16))]
+)
+def test_no_points(run, points, shape):
+    assert run(points).u.shape == shape
+
+
+def test_no_axes_are_one_point(run):
+    np.testing.assert_array_equal(run({}).u, shifted())
+
+
+def test_first_contents_in_a_table_and_alone(run):
+    result = run([{"u": FIRST[::-1], "gain": 2.0}, {"u": list(FIRST), "gain": 1.0}])
+    np.testing.assert_array_equal(result.u, [shifted(2.0, first=FIRST[::-1]), shifted(1.0)])
+    np.testing.assert_array_equal(run({"u": -FIRST}).u, [shifted(first=-FIRST)])
+
+
+def test_large_integers_are_exact(device):
+    g = ng.Graph()
+    g.fill(g.zeros(1, np.int64, name="out"), g.param("n", 0))
+    numbers = [2**62 + 1, 3.0, -(2**63)]
+    assert ng.sweep(g, {"n": numbers}, "out", device=device).out.values[:, 0].tolist() == numbers
+
+
+def csv(text):
+    return pd.read_csv(io.StringIO(text))
+
+
+@pytest.mark.parametrize(
+    ("points", "error", "message"),
+    [
+        ({"gian": [1.0]}, ValueError, "'gian'.*Did you mean 'gain'"),
+        (csv("gain,steps\n1,2\n,3"), ValueError, "column 'gain', row 1 is empty"),
+        (csv("gain,steps\n1,2\n1,").convert_dtypes(), ValueError, "column 'steps', row 1 is empty"),
+        (
+            csv("gain,steps\n1,2\n1,2.5").set_axis(["a", "b"]),
+            ValueError,
+            r"'steps', row 1 \(labelled b\) is 2.5",
+        ),
+        (csv("gain\n1\n2\nhigh"), TypeError, "column 'gain', row 2.*'high'"),
+        ([{"gain": 1, "steps": 2}, {"gain": 2}], ValueError, "column 'steps', row 1 is empty"),
+        ({"gain": [1.0, None]}, ValueError, "axis 'gain', entry 1 is empty"),
+        ({"gain": np.ma.array([1.0, 2.0], mask=[0, 1])}, ValueError, "entry 1 is empty"),
+        ({"steps": [1, 2**63]}, ValueError, "entry 1.*int64 cannot hold"),
+        ({"gain": [1j]}, TypeError, "entry 0 must fit float64"),
+        ({"gain": [[1.0, 2.0]]}, ValueError, "entry 0 must be one number"),
+        ({"gain": {1.0, 2.0}}, TypeError, "whose order is known"),
+        ({"u": [FIRST, FIRST[:3]]}, ValueError, r"entry 1 has shape \(3,\)"),
+        ({"gain": range(10**5), "offset": range(10**5)}, ValueError, "at most"),
+        ({"status": [1]}, ValueError, "'status'"),
+        (pd.DataFrame([[1, 2]], columns=["gain", "gain"]), ValueError, "'gain' appears twice"),
+        (np.ones((3, 2)), TypeError, "points must be"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(run, points, error, message, monkeypatch):
+    monkeypatch.setattr(Solver, "solve", None)
+    with pytest.raises(error, match=message):
+        run(points)
+
+
+def test_values_that_round_together_draw_a_warning():
+    g = ng.Graph()
+    g.fill(g.zeros(1, np.float32, name="out"), g.param("x", np.float32(0)))
+    values = [1.0, 1 + 1e-12, 0.1]
+    with pytest.warns(RuntimeWarning, match="'x' round to the same float32"):
+        result = ng.sweep(g, {"x": values}, "out", device="cpu")
+    assert result.x.values.tolist() == values
+    np.testing.assert_array_equal(result.out[:, 0], np.float32(values))
