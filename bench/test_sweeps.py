@@ -1,6 +1,5 @@
 """What a sweep costs beyond its kernels: for one point, and for a million."""
 
-import statistics
 import threading
 import time
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from numba import cuda
+from timing import median_seconds
 
 import numgraph as ng
 from kernels import gray_scott
@@ -16,15 +16,6 @@ from kernels import gray_scott
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
 SIZE, STEPS = 32, 10
-
-
-def median_seconds(function, rounds=100):
-    times = []
-    for _ in range(rounds):
-        began = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
 
 
 @pytest.mark.parametrize("steps", [2, 1000])
@@ -39,7 +30,7 @@ def test_one_point(race, note, steps):
             "sim.run": sim.run,
         }
         result = race(f"One point, 64², {steps} steps", contenders)["ng.Sweep, kept open"]
-        call, run = map(median_seconds, contenders.values())
+        call, run = (median_seconds(function, 100) for function in contenders.values())
     note(f"    the call ({result.attrs['strategy']}) takes {(call - run) * 1e6:.0f} µs more than sim.run")
     np.testing.assert_array_equal(result.v[0, 0], alone)
 

@@ -75,8 +75,7 @@ def _compute(study: Study, span: range, once: bool, solver: Solver) -> tuple[Out
 
 
 def _packed(value: Any) -> bytes:
-    import cloudpickle
-
+    cloudpickle = require("cloudpickle", "dask", "client")
     try:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:

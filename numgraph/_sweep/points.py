@@ -108,6 +108,7 @@ class Points:
         )
 
     def _refuse_empty_cells(self, name: str, values: Any) -> None:
+        empty: Any
         if isinstance(values, np.ndarray) and values.dtype.kind != "O":
             empty = np.flatnonzero(values != values) if values.ndim == 1 and self.labels is not None else []
         else:

@@ -156,8 +156,10 @@ class Store:
             for name, (dim, values) in coords.items():
                 dtype = str if values.dtype.kind == "U" else values.dtype
                 chunk = (max(1, min(len(values), 2**20)),)
-                group.create_array(name, shape=values.shape, dtype=dtype, chunks=chunk, dimension_names=[dim])
-                group[name][:] = values
+                array = group.create_array(
+                    name, shape=values.shape, dtype=dtype, chunks=chunk, dimension_names=[dim]
+                )
+                array[:] = values
             self._add_array(group, "status", (), _BYTE, points.dims, int(Status.PENDING), STATUS_ATTRS)
             self._add_variables(group, schema)
             _consolidate(draft)
@@ -193,7 +195,7 @@ class Store:
             array = self._add_array(group, name, shape, stored, dims, blank(stored), mask)
             if dtype == _BOOL and group is self._group:
                 # Chunks in which every point failed can be finished before `post` has named a variable.
-                for number in np.flatnonzero(~self._pending()):
+                for number in np.flatnonzero(~self._pending()).tolist():
                     array[self._chunks.box(self._chunks.span(number))] = 0
         group.attrs["numgraph_variables"] = json.dumps({name: t.str for name, (_, t) in schema.items()})
 
