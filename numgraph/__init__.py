@@ -10,6 +10,8 @@ from numgraph._graph.graph import Graph
 from numgraph._graph.nodes import Node
 from numgraph._run.executable import Executable
 from numgraph._sweep.sweep import Sweep, sweep
+from numgraph._tune.tune import tune
+from numgraph._tune.tuning import Tuning
 from numgraph._version import __version__
 
 __all__ = [
@@ -27,9 +29,11 @@ __all__ = [
     "Node",
     "Param",
     "Sweep",
+    "Tuning",
     "__version__",
     "compile",
     "current_graph",
     "link",
     "sweep",
+    "tune",
 ]

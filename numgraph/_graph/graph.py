@@ -329,6 +329,8 @@ class Graph(Builder):
         ----------
         device : {"cuda", "cuda:1", "cpu"}, optional
             By default the GPU, or with a warning the CPU if there is none.
+        tuning : Tuning, optional
+            The settings that `ng.tune` found for this graph.
         specialize : bool
             Compile shapes and launch dimensions into the kernels. `False` gives Numba's own code.
         device_launch : bool

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from numgraph import _checks as check
 from numgraph._errors import Error, GraphError
 from numgraph._graph import make
 from numgraph._graph.arrays import Array
-from numgraph._graph.blueprint import Item, assemble, map_items, sorted_items, walk
+from numgraph._graph.blueprint import Blueprint, Item, assemble, map_items, sorted_items, walk
 from numgraph._graph.expr import Expr
 from numgraph._graph.foreign import as_array, host_copy
 from numgraph._graph.graph import Graph
@@ -27,6 +27,9 @@ from numgraph._run.state import State
 from numgraph._run.tracing import traced
 from numgraph._run.values import defaults, read_values
 from numgraph._run.view import View
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class ClosedError(GraphError, ValueError):
@@ -68,22 +71,32 @@ class Executable:
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"graph must be an ng.Graph, not {check.shown(graph)}")
-        if tuning is not None:
-            raise TypeError(f"tuning must be None, not {check.shown(tuning)}")
+        from numgraph._tune.tuning import read_tuning
+
+        self._tuning = read_tuning(tuning)
         specialize, device_launch = (
             check.flag(specialize, "specialize"),
             check.flag(device_launch, "device_launch"),
         )
         callbacks.refuse_inside()
-        blueprint, opened = graph._blueprint(), open_device(device)
+        blueprint, opened = self._blueprint_of(graph), open_device(device)
         self.device, self.device_name = opened.label, opened.name
         settings = Settings(specialize, checked=opened.ordinal is None)
+        if self._tuning is not None:
+            self._tuning._warn_if_elsewhere(opened.name)
+            settings = self._tuning._settings(settings)
         with traced("numgraph instantiate"):
             self._state: State | None = State(blueprint, opened, settings, device_launch)
         self._set_by_user: set[str] = set()
         self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, callbacks.outside, _drop, self._state)
         self._finalizer.atexit = False
+
+    def _blueprint_of(self, graph: Graph) -> Blueprint:
+        blueprint = graph._blueprint()
+        if self._tuning is None:
+            return blueprint
+        return blueprint._replace(body=self._tuning._applied(blueprint.body))
 
     @contextmanager
     def _open(self) -> Iterator[State]:
@@ -133,7 +146,7 @@ class Executable:
                 raise TypeError(
                     f"update takes an ng.Graph, or parameters as keywords, not {check.shown(graph)}"
                 )
-            blueprint = takeover.carry_over(state.blueprint, graph._blueprint())
+            blueprint = takeover.carry_over(state.blueprint, self._blueprint_of(graph))
             changes = read_values(blueprint.params, params)
             kept = {name: state.values[name] for name in self._set_by_user & state.values.keys()}
             owned = state.machine.owned
@@ -217,6 +230,18 @@ class Executable:
         """Give the arrays their first contents again. Parameters keep their values."""
         with self._open() as state:
             state.reset()
+
+    def profile(self) -> pandas.DataFrame:
+        """Wait, and return a table of each node's time and resources. The state is left as it was.
+
+        Each node is timed alone, on a copy of the present state, in the first pass of its loops.
+        Callbacks are not called.
+        """
+        from numgraph._tune.profile import profile
+
+        with self._open() as state, traced("numgraph profile"):
+            state.wait()
+            return profile(state)
 
     def __getitem__(self, node: Node) -> ExecutableNode:
         """Return this executable's own copy of a node, to update or disable it."""

@@ -1,0 +1,104 @@
+"""The tuner beside an exhaustive search of block shapes, for three kernels of the gallery."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import numgraph as ng
+from kernels import cavity, gray_scott, wave
+
+pytestmark = pytest.mark.gpu
+
+#: A block that runs down a column reads no two neighbouring addresses.
+POOR, SENSIBLE = (1, 64), (32, 8)
+SHAPES = [(2**x, 2**y) for x in range(3, 11) for y in range(8) if 6 <= x + y <= 10]
+STEPS = 300
+
+
+def reaction(block, n=1024):
+    g = ng.Graph()
+    first_u, first_v = gray_scott.first_state(n)
+    u, v = g.array(first_u, name="result"), g.array(first_v)
+    u_next, v_next = g.zeros(u.shape, u.dtype), g.zeros(v.shape, v.dtype)
+    config, rates = ng.LaunchConfig.cover((n, n), block), np.float32([0.035, 0.06])
+    for t in g.loop(STEPS):
+        g.launch(gray_scott.react, config, u, v, u_next, v_next, *rates)
+        u, u_next, v, v_next = u_next, u, v_next, v
+    return g
+
+
+def membrane(block, n=768):
+    g = ng.Graph()
+    source, dt = g.array(np.eye(n)), 0.5 / n
+    old, now, new = g.zeros((n, n)), g.zeros((n, n), name="result"), g.zeros((n, n))
+    for t in g.loop(STEPS):
+        g.launch(wave.leapfrog, ng.LaunchConfig.cover((n, n), block), old, now, new, source, 0.25, dt, t * dt)
+        old, now, new = now, new, old
+    return g
+
+
+def flow(block, n=384):
+    g = ng.Graph()
+    f = g.array(np.multiply.outer(cavity.WEIGHT, np.ones((n, n))), name="result")
+    out = g.zeros(f.shape)
+    for t in g.loop(STEPS):
+        g.launch(cavity.stream_and_collide, ng.LaunchConfig.cover((n, n), block), f, out, 1.2)
+        f, out = out, f
+    return g
+
+
+def medians(sims, rounds):
+    """Time the executables in turn, so that a drift of the clock rate meets them all."""
+    times = {name: [] for name in sims}
+    for _ in range(rounds + 1):
+        for name, sim in sims.items():
+            began = time.perf_counter()
+            sim.run()
+            times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def exhaustive(model):
+    """Return the fastest shape. The leaders are timed again, since the least of many is in part luck."""
+    graphs = [model(shape) for shape in SHAPES]
+    with ThreadPoolExecutor() as pool:
+        sims = dict(zip(SHAPES, pool.map(lambda graph: graph.instantiate("cuda"), graphs)))
+    times = medians(sims, 3)
+    times = medians({shape: sims[shape] for shape in sorted(times, key=times.get)[:5]}, 9)
+    return min(times, key=times.get)
+
+
+@pytest.mark.parametrize("model", [reaction, membrane, flow])
+def test_tuner(model, note):
+    tunings, spent, sims = {}, {}, {}
+    for start, block in {"poor": POOR, "sensible": SENSIBLE}.items():
+        graph, began = model(block), time.perf_counter()
+        tunings[start] = ng.tune(graph, budget=30, device="cuda", progress=False)
+        spent[start] = time.perf_counter() - began
+        sims[start] = graph.instantiate("cuda")
+        sims["tuned", start] = graph.instantiate("cuda", tuning=tunings[start])
+    best = exhaustive(model)
+    sims["best"] = model(best).instantiate("cuda")
+    times = medians(sims, 21)
+
+    step = 1e6 * times["best"] / STEPS
+    note(f"Tuning {model.__name__}: the best of {len(SHAPES)} blocks is {best}, at {step:.2f} µs a step")
+    for start, tuning in tunings.items():
+        tuned = times["tuned", start]
+        note(
+            f"    from a {start} block: {times[start] / tuned:.2f}x (reported {tuning.speedup:.2f}x), "
+            f"{tuned / times['best']:.3f} of the best's time; {len(tuning.trials)} trials in "
+            f"{spent[start]:.1f} s; {tuning.settings}"
+        )
+    for sim in sims.values():
+        assert_array_equal(sim.read("result"), sims["best"].read("result"))
+    for start in tunings:
+        assert spent[start] <= 30
+        assert times["tuned", start] <= 1.03 * times["best"]
+        # Two executables of the same graph differ by about this much.
+        assert times["tuned", start] <= 1.01 * times[start] or not tunings[start].settings
+    assert times["poor"] >= 1.3 * times["tuned", "poor"]

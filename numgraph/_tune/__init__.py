@@ -1,0 +1,1 @@
+"""Tuning and profiling: the space, the search, measurement and the report."""

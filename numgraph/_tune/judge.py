@@ -1,0 +1,192 @@
+"""Measures and checks candidates, and remembers what it finds."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numgraph._compile import cache, linker
+from numgraph._compile._numba import toolkit
+from numgraph._errors import CompileError, DeviceError, Error, OutOfMemoryError, refusal
+from numgraph._tune.choice import Choice
+from numgraph._tune.compare import Outputs, Tolerance
+from numgraph._tune.subject import Run, Subject
+from numgraph._tune.trial import Trial, describe, encode
+from numgraph._version import __version__
+
+#: A trial takes up to so many samples, and stops at 3 once it has run for so many seconds.
+_SAMPLES, _PATIENCE = 7, 0.15
+#: A candidate that takes so many times as long as the best is given up early.
+_HOPELESS = 1.5
+_FIRST_PASSES, _MOST_PASSES = 4, 2**17
+#: A gain must be at least this ratio to count.
+LEAST_GAIN = 1.01
+
+
+class _NotKept(Exception):
+    """Carries a result past the cache."""
+
+
+def _power_of_two(number: float) -> int:
+    return 1 << max(0, int(number).bit_length() - 1)
+
+
+def clearly_faster(candidate: Sequence[float], untuned: Sequence[float]) -> bool:
+    """Whether a gain is beyond the noise: the quartiles do not overlap, and the medians differ enough."""
+    apart = np.percentile(candidate, 75) < np.percentile(untuned, 25)
+    return bool(apart and statistics.median(untuned) > LEAST_GAIN * statistics.median(candidate))
+
+
+class Judge:
+    def __init__(self, subject: Subject, tolerance: Tolerance) -> None:
+        self.subject, self.tolerance = subject, tolerance
+        #: What loops are shortened to in trials; `None` if they run whole.
+        self.passes: int | None = None
+        self._references: dict[int | None, Outputs] = {}
+        toolchain = __version__, toolkit.versions(), linker.version()
+        self._context = repr(
+            (toolchain, subject.device.name, subject.outputs, tolerance, subject.identity({}))
+        )
+
+    def remembered(self, what: Any, choices: Sequence[Choice], find: Callable[[], Any]) -> tuple[Any, bool]:
+        """Return what `find` returns, as JSON gives it back, and whether it came from the cache."""
+        parts = [repr((what, encode(choice), self.subject.identity(choice))) for choice in choices]
+        found = []
+
+        def build() -> bytes:
+            found.append(json.dumps(find()).encode())
+            return found[0]
+
+        key = cache.key_of("tuning", self._context, *parts)
+        try:
+            return json.loads(cache.fetch(key, build) if self.subject.cacheable else build()), not found
+        except _NotKept as result:
+            return result.args[0], False
+
+    def calibrate(self, budget: float) -> None:
+        """Find how far to shorten loops: a run must still be long, and mostly spent in them."""
+
+        def find() -> int | None:
+            passes, target = _FIRST_PASSES, 0.0
+            while self.subject.shortened({}, passes).cut:
+                run = self.subject.prepare({}, passes)
+                seconds = min(run.time(), run.time())
+                target = target or max(self.subject.least_seconds, min(4 * seconds, budget / 200))
+                if seconds >= target / 2 or passes >= _MOST_PASSES:
+                    return passes
+                passes = min(passes * max(2, _power_of_two(target / seconds)), _MOST_PASSES)
+            return self._whole_or(passes)
+
+        self.passes = self.remembered("passes", [{}], find)[0]
+
+    def _whole_or(self, passes: int) -> int | None:
+        return passes if self.subject.shortened({}, passes).cut else None
+
+    def _reference(self, passes: int | None, run: Run | None = None) -> Outputs:
+        """Return the untuned graph's outputs, having seen that it repeats them."""
+        if passes not in self._references:
+            run = run or self.subject.prepare({}, passes)
+            run.time()
+            first = run.outputs()
+            for _ in range(2):
+                began = time.perf_counter()
+                run.time()
+                if problem := self.tolerance.difference(run.outputs(), first):
+                    raise refusal(
+                        f"the untuned graph does not repeat its own results: {problem}. Floating-point "
+                        "atomics do that. Pass rtol= or atol= to say how far results may differ, or leave "
+                        "the array out of outputs=."
+                    )
+                if time.perf_counter() - began > _PATIENCE:
+                    break
+            self._references = {passes: first}
+        return self._references[passes]
+
+    def trial(self, choice: Choice, best: float) -> Trial:
+        """Try a candidate. `best` is the time to beat. A failure of the untuned graph is raised."""
+
+        def find() -> dict[str, Any]:
+            reference = self._reference(self.passes)
+            began = time.perf_counter()
+            try:
+                trial = self._measure(choice, reference, best)
+            except (Error, ValueError) as error:
+                if not choice:
+                    raise
+                trial = self._failed(choice, error)
+                if isinstance(error, OutOfMemoryError):
+                    raise _NotKept(trial.measured()) from None
+            trial.cost = time.perf_counter() - began
+            return trial.measured()
+
+        try:
+            self.subject.model(choice)
+        except Exception as error:
+            return self._failed(choice, error)
+        fields, cached = self.remembered(("trial", self.passes), [choice], find)
+        return Trial.read(choice, fields | {"cached": cached})
+
+    def _failed(self, choice: Choice, error: Exception) -> Trial:
+        try:
+            self.subject.device.free_bytes()
+        except DeviceError:
+            error.add_note(f"The tuner was trying: {describe(choice)}")
+            raise error from None
+        status = "cannot compile" if isinstance(error, CompileError) else "cannot run"
+        return Trial(choice, status, f"{type(error).__name__}: {error}")
+
+    def _measure(self, choice: Choice, reference: Outputs, best: float) -> Trial:
+        began = time.perf_counter()
+        run = self.subject.prepare(choice, self.passes)
+        setup, first = time.perf_counter() - began, run.time()
+        if problem := self.tolerance.difference(run.outputs(), reference):
+            return Trial(choice, "wrong", problem, (first,), setup)
+        samples = [first if first > max(_PATIENCE, 4 * best) else run.time()]
+        # One sample of a short run may be mostly a disturbance.
+        while len(samples) < 3 and sum(samples) < _PATIENCE / 5:
+            samples.append(run.time())
+        if min(first, *samples) > _HOPELESS * best:
+            return Trial(choice, "slow", "given up early", tuple(samples), setup)
+        while len(samples) < 3 or (len(samples) < _SAMPLES and sum(samples) < _PATIENCE):
+            samples.append(run.time())
+        return Trial(choice, "ok", "", tuple(samples), setup)
+
+    def final_passes(self, untuned: Trial, seconds: float) -> int | None:
+        """Return the longest loops with which the untuned graph runs for at most `seconds`."""
+        if self.passes is None:
+            return None
+        return self._whole_or(self.passes * _power_of_two(seconds / untuned.seconds))
+
+    def final(self, finalists: Sequence[Choice], passes: int | None, seconds: float) -> list[Trial]:
+        """Check the finalists again, and time them in turn with the untuned graph, which comes first."""
+        choices = [{}, *finalists]
+
+        def find() -> list[dict[str, Any]]:
+            trials = [Trial(choice, "ok") for choice in choices]
+            runs = {0: self.subject.prepare({}, passes)}
+            reference = self._reference(passes, runs[0])
+            for n, choice in enumerate(finalists, 1):
+                try:
+                    run = self.subject.prepare(choice, passes)
+                    run.time()
+                    if problem := self.tolerance.difference(run.outputs(), reference):
+                        trials[n] = Trial(choice, "wrong", f"when checked again, {problem}")
+                    else:
+                        runs[n] = run
+                except (Error, ValueError) as error:
+                    trials[n] = self._failed(choice, error)
+            began = time.perf_counter()
+            for turn in range(15):
+                spent = time.perf_counter() - began
+                if (turn >= 3 and spent > seconds) or (turn >= 7 and spent > 4 * _PATIENCE):
+                    break
+                for n in sorted(runs, reverse=turn % 2 == 1):
+                    trials[n].samples += (runs[n].time(),)
+            return [trial.measured() for trial in trials]
+
+        return list(map(Trial.read, choices, self.remembered(("final", passes), choices, find)[0]))

@@ -1,0 +1,93 @@
+"""Trials as a table, as a picture, and in the T4 results format."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numgraph import _checks as check
+from numgraph._tune.trial import STATUSES, Trial, describe, shown
+
+if TYPE_CHECKING:
+    import pandas
+
+_COLUMNS = ("status", "seconds", "spread", "samples", "speedup", "chosen", "cached", "reason")
+_MOST_BARS = 40
+_COLOURS = {"chosen": "#1b7837", "untuned": "#444444", "correct": "#92b8d8", "rejected": "#c0392b"}
+
+
+def _configurations(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Give each trial a value for every knob: `None` where it is as in the untuned graph."""
+    rows = [
+        {f"{k.name}.argument" if k.name in _COLUMNS else k.name: shown(v) for k, v in trial.choice.items()}
+        for trial in trials
+    ]
+    blank = dict.fromkeys(name for row in rows for name in row)
+    return [blank | row for row in rows]
+
+
+def table(trials: Sequence[Trial], chosen: int) -> pandas.DataFrame:
+    import pandas
+
+    untuned = trials[0].seconds
+    measured = [
+        (t.status, t.seconds, t.spread, len(t.samples), untuned / t.seconds, n == chosen, t.cached, t.reason)
+        for n, t in enumerate(trials)
+    ]
+    settings = pandas.DataFrame(_configurations(trials), index=range(len(trials)), dtype=object)
+    return settings.join(pandas.DataFrame(measured, columns=_COLUMNS)).rename_axis("trial")
+
+
+def t4(trials: Sequence[Trial]) -> dict[str, Any]:
+    results = [
+        {
+            "configuration": configuration,
+            "times": {"compilation_time": trial.setup * 1e3, "runtimes": [s * 1e3 for s in trial.samples]},
+            "invalidity": STATUSES[trial.status],
+            "correctness": int(trial.correct),
+            "objectives": ["time"],
+            "measurements": [{"name": "time", "value": trial.seconds * 1e3, "unit": "ms"}] * trial.correct,
+        }
+        for trial, configuration in zip(trials, _configurations(trials))
+    ]
+    return {"schema_version": "1.0.0", "results": results}
+
+
+def plot(trials: Sequence[Trial], chosen: int, title: str, ax: Any) -> Any:
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError:
+        raise ImportError("Tuning.plot needs Matplotlib: pip install 'numgraph[plot]'") from None
+    if ax is not None and not isinstance(ax, plt.Axes):
+        raise TypeError(f"ax must be Matplotlib axes, not {check.shown(ax)}")
+
+    ranked = sorted(
+        range(len(trials)), key=lambda n: (not trials[n].correct, np.nan_to_num(trials[n].seconds))
+    )
+    kept = {0, chosen, *ranked[: _MOST_BARS * 3 // 4], *ranked[-_MOST_BARS // 4 :]}
+    rows = [n for n in ranked if n in kept]
+    labels = [textwrap.fill(describe(trials[n].choice), 70, max_lines=2) for n in rows]
+    if ax is None:
+        each = 0.34 if any("\n" in label for label in labels) else 0.22
+        ax = plt.subplots(figsize=(9, 1.4 + each * len(rows)), layout="constrained")[1]
+    for y, n in enumerate(rows):
+        trial = trials[n]
+        role = (
+            "chosen" if n == chosen else "untuned" if n == 0 else "correct" if trial.correct else "rejected"
+        )
+        speeds: Any = [trials[0].seconds / trial.seconds if trial.samples else 0.0]
+        ax.barh(y, speeds[0], color=_COLOURS[role], alpha=1 if trial.correct else 0.35)
+        if len(trial.samples) > 1:
+            speeds = trials[0].seconds / np.percentile(trial.samples, (75, 25))
+            ax.plot(speeds, (y, y), color="black", linewidth=1)
+        text = "chosen" if n == chosen else "" if trial.correct else trial.status
+        ax.text(speeds[-1], y, f" {text}", va="center", fontsize="small", color=_COLOURS[role])
+    ax.axvline(1, color=_COLOURS["untuned"], linewidth=0.8, linestyle="dotted")
+    ax.set_yticks(range(len(rows)), labels, fontsize="small", parse_math=False)
+    ax.set(ylim=(len(rows) - 0.4, -0.6), xlim=(0, ax.get_xlim()[1] * 1.12))
+    shown_part = f" ({len(rows)} of {len(trials)} trials)" * (len(rows) < len(trials))
+    ax.set(xlabel="speed relative to untuned (median and quartiles)", title=title + shown_part)
+    return ax

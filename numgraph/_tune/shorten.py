@@ -1,0 +1,71 @@
+"""Makes a graph fit to be run many times: short loops, and no effect outside itself."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numgraph._graph import ops
+from numgraph._graph.blueprint import Body, Item, bodies_of
+from numgraph._graph.expr import INT, Expr, constant
+from numgraph._plan import host
+from numgraph._run.machine import Values
+from numgraph._tune.choice import with_bodies
+
+
+class Shortened(NamedTuple):
+    body: Body
+    #: About how many passes its deepest nest of loops makes.
+    passes: int
+    #: Whether a loop may end earlier than it would have.
+    cut: bool
+
+
+def value_of(expr: Expr, values: Values) -> np.generic | None:
+    """Compute an expression on the host, unless it needs the device or faults."""
+    if not expr.on_host:
+        return None
+    result, faults = host.evaluate(expr, values)
+    return None if np.any(faults) else np.asarray(result, expr.dtype).flat[0]
+
+
+def length_of(start: Expr, stop: Expr, step: Expr, values: Values) -> int | None:
+    first, last, stride = (value_of(bound, values) for bound in (start, stop, step))
+    if first is None or last is None or not stride:
+        return None
+    return max(0, -((int(first) - int(last)) // int(stride)))
+
+
+def _limited(op: ops.Loop, most: int) -> ops.Loop:
+    if all(bound.op == "const" for bound in (op.start, op.stop, op.step)):
+        return op.replace(stop=constant(np.int64(int(op.start.data) + most * int(op.step.data))))
+    start, stop, step = (bound.astype(INT) for bound in (op.start, op.stop, op.step))
+    return op.replace(stop=start + np.minimum(-((start - stop) // step), np.int64(most)) * step)
+
+
+def shorten(body: Body, passes: int | None, values: Values) -> Shortened:
+    """Limit each nest of loops to about `passes`, and switch off callbacks and events.
+
+    Outer loops give way first, so that the nodes run in the same proportions as in a whole run.
+    """
+    items: list[Item] = []
+    deepest, cut = 1, False
+    for item in body.items:
+        parts = [shorten(inner, passes, values) for inner in bodies_of(item)]
+        item, op = with_bodies(item, tuple(part.body for part in parts)), item.op
+        inside = max((part.passes for part in parts), default=1)
+        cut |= any(part.cut for part in parts)
+        if isinstance(op, ops.Barrier):
+            item = item._replace(enabled=False)
+        elif isinstance(op, ops.Loop) and passes is not None:
+            most, length = max(2, passes // inside), length_of(op.start, op.stop, op.step, values)
+            too_long = length is None or length > most
+            # A sweep may give a parameter a larger value than it has now.
+            if too_long or any(bound.params for bound in (op.start, op.stop, op.step)):
+                item = item._replace(op=_limited(op, most))
+            cut |= too_long
+            inside *= most if length is None else max(1, min(length, most))
+        deepest = max(deepest, inside)
+        items.append(item)
+    return Shortened(body._replace(items=tuple(items)), deepest, cut)

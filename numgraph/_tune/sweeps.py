@@ -1,0 +1,114 @@
+"""A sweep as the subject of tuning."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from numgraph._graph.graph import Graph
+from numgraph._run.values import defaults
+from numgraph._sweep.fingerprint import fingerprint as digests
+from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
+from numgraph._sweep.model import Model, detach
+from numgraph._sweep.points import Points
+from numgraph._sweep.result import Rows
+from numgraph._sweep.solver import Report, Solver
+from numgraph._sweep.strategies import STRATEGIES
+from numgraph._tune.choice import Choice, Knob, apply, fingerprint
+from numgraph._tune.compare import written_names
+from numgraph._tune.shorten import shorten
+from numgraph._tune.space import Option, Space
+from numgraph._tune.study import Adjustment, TunedStudy
+from numgraph._tune.subject import Run, Subject
+
+#: A trial runs the first points: at most so many, and as many as give so many bytes.
+_MOST_POINTS, _MOST_BYTES = 4096, 2**28
+_BATCHES, _STREAMS = (8, 32, 128, 512, 2048), (1, 2, 4, 8, 16)
+
+
+class SweepRun:
+    """It is timed by the clock, since transfers and the host's own work are part of a sweep."""
+
+    def __init__(self, job: Job, study: Study, span: range) -> None:
+        self._solver, self._study, self._span = Solver(job), study, span
+        self._rows = Rows(span, study.schema)
+        # The first run compiles and instantiates.
+        self.time()
+
+    def time(self) -> float:
+        began = time.perf_counter()
+        with closing(self._solver.solve(self._study, [self._span], Report(), True)) as outcomes:
+            for outcome in outcomes:
+                self._rows.put(outcome)
+        return time.perf_counter() - began
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        variables = {repr(name): values.copy() for name, values in self._rows.variables.items()}
+        return {"the points' status": self._rows.status.copy()} | variables
+
+
+class SweepSubject(Subject):
+    least_seconds = 0.04
+
+    def __init__(
+        self, model: Any, space: Space, outputs: Sequence[str] | None, device: Any, points: Any
+    ) -> None:
+        self._points = Points(points)
+        for name in space.arguments.keys() & self._points.axes.keys():
+            raise ValueError(f"{name!r} is both an axis of points and a key of space")
+        self._fixed = detach(model) if isinstance(model, Graph) else model
+        super().__init__(model, space, outputs, device)
+        self.outputs = outputs or written_names(self.model({}))
+        if not self.outputs:
+            raise ValueError("the graph writes no named array, so a sweep has no outputs; give one a name=")
+        study = self._untuned(self.untuned_arguments)[1]
+        self._span = range(min(study.points.size, _MOST_POINTS, max(1, _MOST_BYTES // study.point_bytes)))
+
+    def _study(self, adjustment: Adjustment) -> tuple[Job, Study]:
+        job = adjustment.job(
+            Job(self._fixed, tuple(self.outputs or ()), None, self.device.label, "auto", True)
+        )
+        return job, TunedStudy(job, self._points, adjustment)
+
+    def _untuned(self, arguments: dict[str, Any]) -> tuple[Job, Study]:
+        return self._study(Adjustment(lambda model: model, {}, arguments))
+
+    def _build(self, arguments: dict[str, Any]) -> Model:
+        study = self._untuned(arguments)[1]
+        if study.first is None or not study.points.size:
+            raise ValueError("points is empty, so there is no sweep to tune")
+        return study.first
+
+    def _identify(self, choice: Choice) -> str:
+        return repr(digests(*self._untuned(self.arguments(choice)), self.device.label))
+
+    def fingerprints(self, choice: Choice) -> list[str]:
+        job, study = self._untuned(self.arguments(choice))
+        spans = pieces([range(study.points.size if study.arguments else 1)], MOST_POINTS_AT_ONCE)
+        combinations = (positions for span in spans for positions in study.combinations(span)[0])
+        return sorted({fingerprint(study.build(job, positions).body) for positions in combinations})
+
+    def prepare(self, choice: Choice, passes: int | None) -> Run:
+        def change(model: Model) -> Model:
+            return model._replace(
+                body=shorten(apply(model.body, choice), passes, defaults(model.params)).body
+            )
+
+        return SweepRun(*self._study(Adjustment(change, choice, self.arguments(choice))), self._span)
+
+    def precompile(self, choices: Iterable[Choice], passes: int | None) -> None:
+        """Do nothing: what a sweep compiles depends on the strategy that it takes."""
+
+    def options(self, choice: Choice, passes: int | None) -> list[Option]:
+        size, on_gpu = len(self._span), self.device.ordinal is not None
+        found: dict[str, list[Any]] = {
+            "strategy": [name for name in STRATEGIES if name != "auto" and (on_gpu or name != "resident")],
+            "batch": [*(n for n in _BATCHES if n < size), size] * (size > 1),
+            "streams": [n for n in _STREAMS if n <= min(size, self.device.processors)] * (size > 1),
+        }
+        own = [Option(Knob(name, name), tuple(values)) for name, values in found.items() if values]
+        return own + super().options(choice, passes)
