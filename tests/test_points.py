@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+import xarray
 from sweep_models import FIRST, shifted, shifting
 
 import numgraph as ng
@@ -78,6 +79,19 @@ def test_a_frame_with_any_index(run, index, labels):
 )
 def test_no_points(run, points, shape):
     assert run(points).u.shape == shape
+
+
+@pytest.mark.parametrize(
+    "points", [{"gain": [1.0, 2.0], "steps": 3}, FRAME, {}], ids=["grid", "table", "one"]
+)
+def test_the_dataset_is_what_xarrays_constructor_makes(run, points):
+    result = run(points)
+    parts = [
+        {name: (v.dims, v.values, v.attrs) for name, v in group.items()} for group in (result, result.coords)
+    ]
+    made = xarray.Dataset(*parts, result.attrs)
+    xarray.testing.assert_identical(result, made)
+    assert result.xindexes.keys() == made.xindexes.keys()
 
 
 def test_no_axes_are_one_point(run):
