@@ -22,7 +22,6 @@ from numba.cuda.core import callconv
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
-from numba.cuda.np import arrayobj
 from numba.cuda.target import CUDATargetContext
 
 from numgraph._compile._numba.fingerprint import fingerprint
@@ -46,6 +45,22 @@ class Lowered(NamedTuple):
     captured: list[Any]
     cooperative: bool
 
+
+@contextmanager
+def _row_stack() -> Iterator[None]:
+    """Lend NumPy 2.5 the name that numba-cuda reads while it loads its registries."""
+    missing = "row_stack" not in vars(np)
+    if missing:
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        yield
+    finally:
+        if missing:
+            del vars(np)["row_stack"]
+
+
+with _row_stack():
+    from numba.cuda.np import arrayobj
 
 _patches = Patches()
 _private_overloads: weakref.WeakKeyDictionary[Any, tuple[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -126,19 +141,6 @@ def _stable_exception(original: Any, helper: Any, kind: Any, args: Any, where: A
     status = zlib.crc32(repr((kind, args, where)).encode()) % 2**30 + Fault.FIRST_RAISED
     RAISED[status] = kind, args or (), where
     return status
-
-
-@contextmanager
-def _row_stack() -> Iterator[None]:
-    """Lend NumPy 2.5 the name that numba-cuda reads while it loads its registries."""
-    missing = "row_stack" not in vars(np)
-    if missing:
-        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
-    try:
-        yield
-    finally:
-        if missing:
-            del vars(np)["row_stack"]
 
 
 def contexts() -> tuple[Any, CUDATargetContext]:
