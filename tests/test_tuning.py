@@ -51,7 +51,7 @@ def tripled(passes):
 
 def rounds_on(device):
     """A GPU that other processes share can keep a launch waiting for milliseconds."""
-    return 20_000 if device == "cpu" else 2_000_000
+    return 60_000 if device == "cpu" else 2_000_000
 
 
 def model(device, config=None, kernel=triple, passes=1):
@@ -97,7 +97,7 @@ def test_finds_the_fast_block_and_applies_it(device):
 def test_forall_opens_the_block_shape_and_a_fixed_launch_does_not():
     def recorded(launch):
         with ng.Graph() as g:
-            launch(g.array(FIRST, name="a"), 20_000)
+            launch(g.array(FIRST, name="a"), 60_000)
         return g
 
     assert tune(recorded(lambda *args: triple.forall(N)(*args)), device="cpu").speedup > 3
@@ -119,7 +119,7 @@ def test_a_wrong_candidate_is_recorded_and_never_chosen(device):
 def test_unnamed_arrays_are_checked_unless_outputs_leaves_them_out():
     g = ng.Graph()
     g.array(FIRST, name="untouched")
-    g.launch(hasty, NARROW, g.array(FIRST), 20_000)
+    g.launch(hasty, NARROW, g.array(FIRST), 60_000)
     assert "argument 1 ('a') of kernel 'hasty'" in tune(g, {hasty: [WIDE]}, device="cpu").trials.reason[1]
     assert tune(g, {hasty: [WIDE]}, outputs=["untouched"], device="cpu").settings == {"hasty.launch": WIDE}
 
@@ -139,7 +139,7 @@ def by_arguments(p=0, q=0):
     if p == 7:
         raise KeyError("no such variant")
     g = ng.Graph()
-    g.launch(triple, NARROW, g.array(FIRST, name="a"), 0 if (p, q) == (1, 2) else 20_000)
+    g.launch(triple, NARROW, g.array(FIRST, name="a"), 0 if (p, q) == (1, 2) else 60_000)
     return g
 
 
@@ -159,7 +159,7 @@ def rough(x, rounds, error):
 def test_a_tolerance_admits_small_differences():
     def build(exact=True):
         g = ng.Graph()
-        g.launch(rough, NARROW, g.array(np.ones(N), name="x"), 20_000 * exact, 0.0 if exact else 1e-6)
+        g.launch(rough, NARROW, g.array(np.ones(N), name="x"), 60_000 * exact, 0.0 if exact else 1e-6)
         return g
 
     space = {"exact": [False]}
@@ -203,7 +203,7 @@ def test_long_loops_are_shortened(bound):
     a = g.array(FIRST, name="a")
     for k in g.loop(g.param("n", 10**12) if bound == "parameter" else 10**12):
         for t in g.loop(k, -(10**9), -1) if bound == "nested" else [0]:
-            g.launch(triple, NARROW, a, 2_000)
+            g.launch(triple, NARROW, a, 10_000)
     tuning = tune(g, {triple: [ng.LaunchConfig(2, 64)]}, device="cpu")
     assert tuning.speedup > 3 and any("shortened" in note for note in tuning.notes)
 
@@ -212,7 +212,7 @@ def test_long_loops_are_shortened(bound):
 def late(a, t):
     i = cuda.grid(1)
     fast = cuda.blockDim.x == 128
-    a[i] += dawdle(i, 0 if fast else 2_000) + (2 if fast and t >= 6 else 1)
+    a[i] += dawdle(i, 0 if fast else 20_000) + (2 if fast and t >= 6 else 1)
 
 
 def test_the_winner_is_checked_again_on_longer_loops(monkeypatch):
@@ -387,3 +387,11 @@ def test_tunes_a_sweep(device, from_function, monkeypatch):
 def test_misuse(options, error, message):
     with pytest.raises(error, match=message):
         ng.tune(**{"model": model("cpu"), "device": "cpu"} | options)
+
+
+@pytest.mark.parametrize("method", ["save", "load", "to_t4", "plot"])
+def test_misuse_of_a_tuning(mixed, method):
+    if method == "plot":
+        pytest.importorskip("matplotlib")
+    with pytest.raises(TypeError, match="must be"):
+        getattr(mixed, method)(3)

@@ -143,3 +143,20 @@ def test_float_atomics_need_a_tolerance():
     with pytest.raises(ng.GraphError, match="does not repeat"):
         ng.tune(g, space, device="cuda", budget=120)
     assert set(ng.tune(g, space, rtol=1e-3, device="cuda", budget=120).trials.status) <= {"ok", "slow"}
+
+
+def test_a_tuned_sweep_runs_on_a_cluster_and_into_a_store(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    pytest.importorskip("zarr")
+    choice = {Knob("strategy", "strategy"): "update", Knob("chain", "chain"): True}
+    options = {"device": "cpu", "tuning": tuning_of(diamond(), choice, "cpu"), "store": tmp_path / "s.zarr"}
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(
+            n_workers=1, processes=False, host="127.0.0.1", dashboard_address=None, scheduler_kwargs=quiet
+        ) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        result = ng.sweep(diamond, {"passes": [1, 2]}, ["a"], client=client, **options)
+    assert result.strategy == "update"
+    assert_array_equal(result.a[:, 0], [2, 5])

@@ -30,6 +30,8 @@ from numgraph._sweep.points import Points
 from numgraph._sweep.solver import Report, Solver
 from numgraph._sweep.store import Store, store_path
 from numgraph._sweep.strategies import STRATEGIES
+from numgraph._tune.study import TunedStudy
+from numgraph._tune.tuning import read_tuning
 from numgraph._version import __version__
 
 if TYPE_CHECKING:
@@ -112,8 +114,7 @@ class Sweep:
         ]
         if not names:
             raise ValueError("outputs must name at least one array")
-        if tuning is not None:
-            raise TypeError(f"tuning must be None, not {check.shown(tuning)}")
+        tuning = read_tuning(tuning)
         callbacks.refuse_inside()
         self._job = Job(
             detach(model) if isinstance(model, Graph) else model,
@@ -123,12 +124,17 @@ class Sweep:
             check.choice(strategy, "strategy", STRATEGIES),
             check.flag(specialize, "specialize"),
         )
+        self._adjustment = None if tuning is None else tuning._adjustment()
+        if self._adjustment is not None:
+            self._job = self._adjustment.job(self._job)
         self._progress = None if progress is None else check.flag(progress, "progress")
         self._store = None if store is None else store_path(store)
         self._solver: Solver | Cluster | None = (
             Solver(self._job) if client is None else Cluster(client, self._job)
         )
         self._lock = threading.Lock()
+        if tuning is not None:
+            tuning._warn_if_elsewhere(self._solver.name)
 
     def __call__(self, points: Any) -> xarray.Dataset:
         """Run `points`, in any form that `sweep` takes."""
@@ -140,7 +146,8 @@ class Sweep:
             solver, report, began = self._solver, Report(), time.perf_counter()
             if solver is None:
                 raise ClosedError("this sweep is closed")
-            study = Study(self._job, Points(given))
+            job, points, adjustment = self._job, Points(given), self._adjustment
+            study = Study(job, points) if adjustment is None else TunedStudy(job, points, adjustment)
             size = study.points.size
 
             def fill(sink: result.Rows | Store, spans: list[range]) -> dict[str, Any]:
@@ -224,6 +231,8 @@ def sweep(
     strategy : {"auto", "resident", "batch", "update"}
         All give the same bits. "resident" keeps a point in one block's shared memory, "batch" serves
         many points with each launch, and "update" serves any graph.
+    tuning : Tuning, optional
+        The settings that `ng.tune` found. A model function is also given `tuning.arguments`.
     specialize : bool
         As for `Graph.instantiate`.
     post : function, optional
