@@ -153,7 +153,7 @@ def test_a_tuned_sweep_runs_on_a_cluster_and_into_a_store(tmp_path):
     quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(
-            n_workers=1, processes=False, host="127.0.0.1", dashboard_address=None, scheduler_kwargs=quiet
+            n_workers=1, processes=False, dashboard_address=None, scheduler_kwargs=quiet
         ) as local,
         distributed.Client(local, set_as_default=False) as client,
     ):
