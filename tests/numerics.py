@@ -23,7 +23,7 @@ def launched(device, kernel, config, *args):
 
 
 def kernel_of_rows(arguments, sources, **options):
-    """Make a kernel that sets `out[n, i]` to `sources[n]`, in which each argument stands for its element `i`."""
+    """Make a kernel that sets `out[n, i]` to `sources[n]`, where an argument stands for its element `i`."""
     lines = [f"def rows(out, {', '.join(name + 's' for name in arguments)}):", "    i = cuda.grid(1)"]
     lines += [f"    {name} = {name}s[i]" for name in arguments]
     lines += [f"    out[{n}, i] = {source}" for n, source in enumerate(sources)]

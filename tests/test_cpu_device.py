@@ -110,6 +110,19 @@ def test_print(capsys):
     ]
 
 
+def test_a_large_local_array():
+    @cuda.jit
+    def kernel(out):
+        own = cuda.local.array(20_000, numba.int64)
+        for n in range(own.size):
+            own[n] = 2 * n
+        out[0] = own[out[0]]
+
+    out = np.array([19_999])
+    launched("cpu", kernel, (1, 1), out)
+    assert out[0] == 39_998
+
+
 def test_recursion():
     @cuda.jit(device=True)
     def factorial(n):

@@ -15,6 +15,12 @@ lock = global_compiler_lock
 
 _METADATA = re.compile(r"^(!|target |\s*call void @\"llvm\.dbg\.|declare void @\"llvm\.dbg\.).*\n?", re.M)
 _ATTACHED = re.compile(r",? ?![a-z_.]+ !\d+")
+_ZEROED_ARRAY = re.compile(r'store (\[\d{3,} x .*\]) zeroinitializer, \1\* (%"[^"]+")')
+_MEMSET = '@"llvm.memset.p0.i64"'
+
+
+def _zeroed(match: re.Match[str]) -> str:
+    return f"call void {_MEMSET}(i8* {match[2]}, i8 0, i64 {size_of(match[1])}, i1 false)"
 
 
 def portable(text: str) -> str:
@@ -22,6 +28,10 @@ def portable(text: str) -> str:
     text = _ATTACHED.sub("", _METADATA.sub("", text))
     text = re.sub(r" addrspace\(\d\)", "", text).replace("addrspacecast", "bitcast")
     text = re.sub(r"^(define .*?)( noinline| optnone)+", r"\1", text, flags=re.M)
+    # LLVM would spell out a store for each element of a large local array, which takes minutes.
+    text, zeroed = _ZEROED_ARRAY.subn(_zeroed, text)
+    if zeroed:
+        text += f"\ndeclare void {_MEMSET}(i8*, i8, i64, i1)\n"
     return text.replace("llvm.nvvm.", "nvvm.")
 
 

@@ -139,9 +139,8 @@ class Writer:
     def _store(self, instruction: Instruction, wanted: Value, pointer: Value, value: Value) -> None:
         with self.f.when(wanted):
             value = self._to_memory(value)
-            self.f.do(
-                f"store {value}, {self.f.convert('bitcast', pointer, value.type + '*')}, align {instruction.data}"
-            )
+            typed = self.f.convert("bitcast", pointer, value.type + "*")
+            self.f.do(f"store {value}, {typed}, align {instruction.data}")
 
     def _select(self, instruction: Instruction, condition: Value, a: Value, b: Value) -> Value:
         return self.f.select(condition, a, b)

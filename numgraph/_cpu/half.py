@@ -103,8 +103,8 @@ def _compute(f: Function, op: str, values: list[Value]) -> Value | None:
 def shim(f: Function, name: str, args: list[Value], code: Code | None) -> Value | None:
     """Write the body of one of Numba's shims, if it works on float16 alone."""
     source = "\n".join(piece.data.decode() for piece in (code.links if code else ()) if piece.builtin)
-    pattern = rf"{re.escape(name)}\((__half|bool) &retval((?: ?, __half\* \w+)+)\) {{\s*retval = (?:operator|__)?([^(]+)\("
-    match = re.search(pattern, source)
+    head = rf"{re.escape(name)}\((__half|bool) &retval((?: ?, __half\* \w+)+)\)"
+    match = re.search(head + r" {\s*retval = (?:operator|__)?([^(]+)\(", source)
     result = match and _compute(f, match[3], [widen(f, f.load("i16", pointer)) for pointer in args[1:]])
     if not result:
         return None

@@ -72,7 +72,7 @@ class Runtime:
         return self.f.convert("trunc", self.f.load("i64", self.slot(position)), type_)
 
     def wait(self, state: int, value: Value, mask: Value | None = None, source: Value | None = None) -> None:
-        """Give way until the scheduler has answered. A `source` of -1 asks which lanes have the same value."""
+        """Give way until the scheduler answers. A `source` of -1 asks which lanes have the same value."""
         f = self.f
         self.waits = "grid" if state == box.AT_GRID else self.waits or "block"
         f.store(i64(state), self.slot(box.STATE))

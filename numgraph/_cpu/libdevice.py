@@ -113,7 +113,7 @@ _RULES: dict[str, _Rule] = {
 
 
 def implement(f: Function, name: str, returns: str, args: list[Value]) -> Value | None:
-    """Write the body of `__nv_<name>` and return its result, or return `None` if the host has no such thing."""
+    """Write the body of `__nv_<name>` and return its result, or `None` if the host has no such thing."""
     for pattern, rule in _RULES.items():
         if re.fullmatch(pattern, name):
             result = rule(f, *args)

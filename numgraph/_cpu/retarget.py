@@ -37,7 +37,8 @@ class Retargeted(NamedTuple):
 def _place_shared(text: str, offsets: dict[str, int]) -> str:
     def address(match: re.Match[str]) -> str:
         base = f'{match[1][:-1]}.base"'
-        return f"{base} = extractvalue {_HOST_ARGUMENT}, 0\n  {match[1]} = getelementptr i8, i8* {base}, i64 {offsets[match[2]]}"
+        moved = f"getelementptr i8, i8* {base}, i64 {offsets[match[2]]}"
+        return f"{base} = extractvalue {_HOST_ARGUMENT}, 0\n  {match[1]} = {moved}"
 
     return re.sub(
         r'(%"[^"]+") = addrspacecast .* addrspace\(3\)\* @"([^"]+)" to i8\*',

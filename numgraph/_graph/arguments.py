@@ -159,7 +159,8 @@ def _check_bounds(code: Code, config: LaunchConfig) -> None:
     bounds = code.options.launch_bounds
     if bounds and config.threads > bounds[0]:
         raise ValueError(
-            f"kernel {code.name!r} has launch_bounds of {bounds[0]} threads, but the block has {config.threads}"
+            f"kernel {code.name!r} has launch_bounds of {bounds[0]} threads, "
+            f"but the block has {config.threads}"
         )
 
 
@@ -176,7 +177,7 @@ def _with_access(code: Code, leaves: list[Argument]) -> Iterator[Argument]:
         position += 5 + 2 * leaf.value.ndim if leaf.role == "array" else 1 + is_complex
     assert position == len(code.parameters), "the arguments do not match Numba's prototype"
     label = f"a device array in a global or closure of kernel {code.name!r}"
-    for position, group in enumerate(code.captured, position):
+    for position, group in enumerate(code.captured, len(code.parameters)):
         for n, array in enumerate(group):
             role = "alias" if n else "captured"
             yield Argument(label, role, require_array(array, label), position in code.written)

@@ -28,7 +28,8 @@ class Move(NamedTuple):
         return refusal(
             f"{self.place} changes from one pass of the loop to the next ({self.old}, then {self.new}), "
             f"{why}. A graph repeats a single pass, in which arrays of one shape and dtype may only trade "
-            f"places, {MAX_CYCLE} at most. Make arrays before the loop, and index rows with the loop index: frames[t].",
+            f"places, {MAX_CYCLE} at most. Make arrays before the loop, and index rows with the loop "
+            "index: frames[t].",
             self.line,
         )
 
