@@ -75,6 +75,18 @@ def test_every_way_of_indexing_is_checked(way):
         sim.run(n=4)
 
 
+def test_an_empty_slice_at_the_end_is_in_range(device):
+    @cuda.jit
+    def row_sums(out, values, starts):
+        i = cuda.grid(1)
+        for value in values[starts[i] : starts[i + 1]]:
+            out[i] += value
+
+    out = np.zeros(3)
+    launched(device, row_sums, (1, 3), out, np.array([1.0, 2, 4]), np.array([0, 1, 3, 3]))
+    assert out.tolist() == [1, 6, 0]
+
+
 def test_barriers_that_would_hang_a_gpu_are_reported():
     @cuda.jit
     def crossed():

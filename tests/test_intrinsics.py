@@ -295,6 +295,11 @@ def test_bit_operations(device, dtype):
     assert {source: row.tolist() for source, row in rows.items()} == expected
 
 
+def test_reshape_in_a_kernel(device):
+    rows = rows_of(device, ["xs.reshape(2, 3)[i % 2, i // 2]"], int, x=np.arange(6))
+    assert [row.tolist() for row in rows.values()] == [[0, 3, 1, 4, 2, 5]]
+
+
 def test_cache_hints_fences_and_vector_types(device):
     @cuda.jit
     def kernel(out, x, counts):

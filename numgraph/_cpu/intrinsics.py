@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from numgraph._compile._numba.frontend import HOST_RESHAPE
 from numgraph._compile.code import Code
 from numgraph._compile.ir import Function, Module, Value, i32, i64
 from numgraph._cpu import half, libdevice, printing
@@ -168,6 +169,11 @@ def _atomic(runtime: Runtime, f: Function, op: str, pointer: Value, value: Value
 @_defines(r"vprintf")
 def _print(runtime: Runtime, f: Function, template: Value, arguments: Value) -> Value:
     return f.let("i32", f"call i32 inttoptr (i64 {printing.ADDRESS} to i8*)({template}, {arguments})")
+
+
+@_defines(r"numba_attempt_nocopy_reshape")
+def _reshape(runtime: Runtime, f: Function, *args: Value) -> Value:
+    return f.let("i32", f"call i32 inttoptr (i64 {HOST_RESHAPE} to i8*)({', '.join(map(str, args))})")
 
 
 @_defines(r"nvvm\.barrier0(?:\.(popc|and|or))?")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 import sys
+from typing import Any
 
 _ARGUMENT = {"lld": ctypes.c_int64, "llu": ctypes.c_uint64, "f": ctypes.c_double, "s": ctypes.c_char_p}
 _ARGUMENT |= {"d": ctypes.c_int32, "u": ctypes.c_uint32}
@@ -16,7 +17,7 @@ def vprintf(template: bytes, address: int) -> int:
 
     def formatted(match: re.Match[str]) -> str:
         nonlocal address
-        kind = _ARGUMENT[match[1]]
+        kind: Any = _ARGUMENT[match[1]]
         address += -address % ctypes.sizeof(kind)
         value = kind.from_address(address).value
         address += ctypes.sizeof(kind)

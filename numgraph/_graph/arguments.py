@@ -207,9 +207,8 @@ def _core_argument(label: str, value: Any) -> Argument:
         return Argument(label, "pointer", constant(np.uint64(address)), True)
     if isinstance(value, np.void | ctypes.Structure | ctypes._SimpleCData):
         # A struct can hide a pointer.
-        return Argument(
-            label, "bytes" if isinstance(value, ctypes._SimpleCData) else "pointer", bytes(value), True
-        )
+        role = "bytes" if isinstance(value, ctypes._SimpleCData) else "pointer"
+        return Argument(label, role, value.tobytes() if isinstance(value, np.void) else bytes(value), True)
     value = _normalized(value, label)
     if isinstance(value, Array) and not value.picks:
         return Argument(label, "record", value, value.storage.writable)

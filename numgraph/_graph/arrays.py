@@ -274,9 +274,8 @@ def overlap(a: Array, b: Array) -> bool:
     (a_low, a_high), (b_low, b_high) = a.span, b.span
     if a.storage.space != b.storage.space or max(a_low, b_low) >= min(a_high, b_high):
         return False
-    return bool(
-        np.may_share_memory(host_view(a, a.address + 2**40), host_view(b, b.address + 2**40), max_work=10_000)
-    )
+    views = host_view(a, a.address + 2**40), host_view(b, b.address + 2**40)
+    return bool(np.may_share_memory(*views, max_work=10_000))  # type: ignore[arg-type]
 
 
 def bytes_at(address: int, nbytes: int, owner: Any = None) -> np.ndarray:

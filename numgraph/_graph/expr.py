@@ -234,7 +234,7 @@ def as_expr(value: Any, what: str = "the value") -> Expr:
     if not is_scalar(value):
         raise TypeError(f"{what} must be a number or an expression, not {check.shown(value)}")
     if isinstance(value, np.generic | np.ndarray):
-        return constant(value[()])
+        return constant(np.asarray(value)[()])
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise ValueError(f"{what} is {value}, which does not fit in 64 bits")
     number = np.array(value)[()]

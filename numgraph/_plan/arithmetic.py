@@ -173,9 +173,8 @@ class Arithmetic:
             return self.select(too_far, beyond, shifted)
         if op == "power":
             negative = self.test("lt", b, 0)
-            self.faults.insert(
-                0, (negative, self.literal("i8", int(Fault.NEGATIVE_POWER)), *[self.literal("i8", 0)] * 2)
-            )
+            code, unused = self.literal("i8", int(Fault.NEGATIVE_POWER)), self.literal("i8", 0)
+            self.faults.insert(0, (negative, code, unused, unused))
             return self.emit(
                 "power", "i8", self.cast(a, "i8"), self.cast(self.select(negative, zero, b), "i8")
             )

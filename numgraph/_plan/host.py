@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,12 @@ from numgraph._compile.faults import Fault
 from numgraph._graph.expr import Expr, can_fault
 from numgraph._plan.steps import CELL_BYTES, CELL_FAULT
 
-_OPERATORS = {"power": operator.pow, "multiply": operator.mul, "divide": operator.truediv, "absolute": abs}
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "power": operator.pow,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "absolute": abs,
+}
 
 
 def _nodes(expr: Expr) -> list[Expr]:

@@ -43,7 +43,8 @@ def fingerprint(value: Any, names: tuple[str, ...] = (), path: tuple[int, ...] =
     `names` are the attributes that the calling code may take from a module or a class.
     """
     if value is None or isinstance(value, int | float | complex | str | bytes | enum.Enum):
-        return type(value), repr(value), repr(getattr(value, "value", None))
+        cls: Any = type(value)
+        return cls, repr(value), repr(getattr(value, "value", None))
     if isinstance(value, ModuleType) and _is_library(value.__name__):
         return value.__name__
     if id(value) in path:

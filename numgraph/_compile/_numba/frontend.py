@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
+from numba import _helperlib
 from numba.cuda import cgutils, dispatcher, types
 from numba.cuda.compiler import compile_cuda
 from numba.cuda.core import callconv
@@ -31,6 +32,8 @@ from numgraph._compile.faults import Fault
 #: Numba's IR depends on the architecture only below this, which is also CUDA 13's oldest.
 _CAPABILITY = (7, 5)
 BOUNDS_MARK = "ng.outside"
+#: The address of the host's version of the C function behind an array's `reshape`.
+HOST_RESHAPE: int = _helperlib.c_helpers["attempt_nocopy_reshape"]
 
 #: An exception that a kernel can raise: its class, its arguments and its (function, file, line).
 Raised = tuple[type[BaseException], tuple[Any, ...], tuple[str, str, int] | None]
@@ -94,11 +97,18 @@ def _marked_check(original: Any, context: Any, builder: Any, index: Any, size: A
             builder.ret(ir.IntType(32)(Fault.KERNEL_INDEX.value))
 
 
+@_patches.replace(arrayobj, "basic_indexing")
+def _checked_integers(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return original(*args[:6], **options | {"boundscheck": True})
+
+
 @_patches.replace(cgutils, "get_item_pointer")
 def _checked_pointer(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     # Indexing asks for a check only where the context enables them, and atomics never do.
-    caller = sys._getframe(2).f_globals["__name__"]
-    if "boundscheck" in options or caller.endswith(("cudaimpl", "cache_hints")):
+    caller = sys._getframe(2)
+    wanted = "boundscheck" in options or caller.f_globals["__name__"].endswith(("cudaimpl", "cache_hints"))
+    # Basic indexing checks its integers itself, and an empty slice may start at the array's end.
+    if wanted and caller.f_code.co_name != "basic_indexing":
         options["boundscheck"] = True
     return original(*args, **options)
 
