@@ -28,7 +28,7 @@ extern "C" __global__ void react(const float* __restrict__ u, const float* __res
 
 
 def captured(launches):
-    """Capture what `launches(stream)` puts on a Numba stream. Return its result, and a function that replays it."""
+    """Capture what `launches(stream)` puts on a stream. Return its result, and a function to replay it."""
     cupy = pytest.importorskip("cupy")
     stream = cupy.cuda.Stream()
     stream.begin_capture()
@@ -43,7 +43,7 @@ def captured(launches):
 
 
 class OnePoint:
-    """The plain Numba loop, and a replay of its launches. With `to_host`, a run restores u and v and fetches v."""
+    """The plain Numba loop and its replay. With `to_host`, a run restores u and v, and fetches v."""
 
     def __init__(self, size, steps, feed, kill, to_host):
         self.first, self.to_host = gray_scott.first_state(size), to_host

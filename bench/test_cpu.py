@@ -61,9 +61,7 @@ def test_against_the_simulator(note, name):
             [sys.executable, __file__, name], env=environment, capture_output=True, check=True
         ).stdout
     )
-    note(
-        f"CPU device, {name}, one core: {ours:,.0f} threads/s; the simulator {theirs:,.0f}; {ours / theirs:,.0f}x"
-    )
+    note(f"CPU device, {name}, {ours:,.0f} threads/s; simulator {theirs:,.0f}; {ours / theirs:,.0f}x")
 
 
 if __name__ == "__main__":

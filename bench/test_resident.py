@@ -81,5 +81,6 @@ def test_auto_against_each_strategy(note, size, counts):
         best = min(seconds for strategy, seconds in times.items() if strategy != "auto")
         listed = ", ".join(f"{strategy} {shown(seconds)}" for strategy, seconds in times.items())
         note(
-            f"Auto, {size}², {count} points: chose {results['auto'].strategy}, {times['auto'] / best:.2f}x the best ({listed})"
+            f"Auto, {size}², {count} points: chose {results['auto'].strategy}, "
+            f"{times['auto'] / best:.2f}x the best ({listed})"
         )

@@ -66,6 +66,7 @@ ALLOWED = {("after", None), ("axes", None), ("stream", None)}
 IGNORED = {("Array.copy_to_device", "stream")}
 #: Not called by users, or checked by the tests of sweeps.
 ELSEWHERE = {"Array", "Expr", "Param", "Node", "Kernel", "Linked", "sweep", "Sweep"}
+ELSEWHERE |= {"tune", "Tuning", "Tuning.load", "Tuning.save", "Tuning.plot", "Tuning.to_t4"}
 ELSEWHERE |= {"Array.copy_to_host", "Array.select"}
 
 

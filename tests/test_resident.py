@@ -44,6 +44,29 @@ def test_products_that_never_change_round_as_in_a_plain_launch(device, size):
     assert_same_as_update(g, {"rate": np.linspace(0.1, 3, 9)}, ["u"], device)
 
 
+@cuda.jit
+def reads_again(u, v, a, b, weight):
+    """A plain launch must compute the product twice, since the store may have changed `u` or `v`."""
+    i = cuda.grid(1)
+    if i < u.size:
+        a[i] = u[i] * v[i] - weight * u[i - 1]
+        b[i] = float32(0.3) * v[i - 1] - u[i] * v[i] + float32(0.4)
+
+
+def test_products_that_are_computed_twice_round_as_in_a_plain_launch(device):
+    with ng.Graph() as g:
+        u, v, weight = (
+            g.array(FIRST, name="u"),
+            g.array(FIRST[::-1], name="v"),
+            g.param("weight", np.float32(1)),
+        )
+        a, b = g.zeros(777, np.float32), g.zeros(777, np.float32)
+        for t in g.loop(7):
+            reads_again[4, 256](u, v, a, b, weight)
+            u, v, a, b = a, b, u, v
+    assert_same_as_update(g, {"weight": np.linspace(0.1, 0.5, 9)}, ["u", "v"], device)
+
+
 def test_random_states_atomics_and_nested_loops(device):
     assert_same_as_update(ising.model(16, 5), {"temperature": [1.5, 2.3, 3.0]}, ["totals", "spins"], device)
 

@@ -8,6 +8,7 @@ into a multiplication.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from typing import NamedTuple
 
@@ -19,7 +20,9 @@ from numgraph._compile.instructions import write_thread
 from numgraph._compile.ir import Function, Module, Value, i32, i64
 from numgraph._compile.pieces import read_piece
 from numgraph._compile.rewrite import REGISTERS, thread_type, without_bounds_checks
+from numgraph._config import Dim3
 
+UNTILED = (1, 1, 1)
 _BOUND_NAMES = ("maxntidx", "minctasm", "cluster_max_blocks")
 #: No kernel can use so many registers that a block of this size would not launch.
 _ALWAYS_FITS = 256
@@ -46,7 +49,7 @@ def _below(f: Function, value: Value, limit: int) -> Value:
     return value
 
 
-def _launch(f: Function, form: Form) -> None:
+def _launch(f: Function, form: Form, tile: Dim3) -> None:
     seen = {name: register(f, name) for name in REGISTERS}
     point = i64(0)
     if form.batched:
@@ -54,10 +57,16 @@ def _launch(f: Function, form: Form) -> None:
         point = f.convert("zext", f.op("udiv", seen["ctaid.z"], depth), "i64")
         seen["ctaid.z"] = f.op("urem", seen["ctaid.z"], depth)
     for index, sizes in (("tid", form.block), ("ctaid", form.grid)):
-        for axis, size in zip("xyz", sizes or ()):
+        for axis, size, count in zip("xyz", sizes or (), tile if index == "ctaid" else UNTILED):
             seen[f"n{index}.{axis}"] = i32(size)
-            seen[f"{index}.{axis}"] = _below(f, seen[f"{index}.{axis}"], size)
-    f.call("i32", "ng_thread", f.struct(list(seen.values())), point, *f.args)
+            seen[f"{index}.{axis}"] = _below(f, seen[f"{index}.{axis}"], size // count)
+    for offsets in itertools.product(*map(range, tile)):
+        blocks = {
+            f"ctaid.{axis}": f.op("add nuw nsw", f.op("mul nuw nsw", seen[f"ctaid.{axis}"], count), offset)
+            for axis, count, offset in zip("xyz", tile, offsets)
+            if count > 1
+        }
+        f.call("i32", "ng_thread", f.struct(list((seen | blocks).values())), point, *f.args)
 
 
 def _control(f: Function, form: Form) -> None:
@@ -93,11 +102,15 @@ def annotate(f: Function, **properties: int) -> None:
     )
 
 
-def entry_module(form: Form) -> str:
+def entry_module(form: Form, tile: Dim3 = UNTILED) -> str:
+    """With a `tile`, each block does the work of so many, and no written array overlaps another."""
     module = Module(toolkit.module_header())
     write_thread(module, "ng_thread", form)
     f = module.function(symbol_of(form), "void", map(stored_type, form.words))
-    (_launch if form.code else _control)(f, form)
+    if form.code is None:
+        _control(f, form)
+    else:
+        _launch(f, form, tile)
     f.ret()
     options = form.code.options if form.code else Options()
     bounds = dict(zip(_BOUND_NAMES, options.launch_bounds))
@@ -105,31 +118,33 @@ def entry_module(form: Form) -> str:
     if threads > _ALWAYS_FITS and not bounds and not options.max_registers:
         bounds["maxntidx"] = threads
     annotate(f, **bounds)
-    return str(module)
+    if tile == UNTILED:
+        return str(module)
+    return re.sub(rf'@"{f.name}"\(.*', lambda head: head[0].replace("i8* %", "i8* noalias %"), str(module))
 
 
-def link_entry(form: Form, arch: str, output: str) -> linker.Output:
+def link_entry(form: Form, arch: str, output: str, tile: Dim3 = UNTILED) -> linker.Output:
     code = form.code
     if code is None:
         return linker.link("control step", [entry_module(form)], [], arch, Options(), output)
-    modules = [entry_module(form), *map(without_bounds_checks, code.modules)]
+    modules = [entry_module(form, tile), *map(without_bounds_checks, code.modules)]
     pieces = list(code.links)
     if code.cooperative:
         pieces.append(read_piece(toolkit.device_runtime()))
     return linker.link(code.name, modules, pieces, arch, code.options, output)
 
 
-def _build(form: Form, arch: str) -> Binary:
-    cubin, log = link_entry(form, arch, "cubin")
+def _build(form: Form, arch: str, tile: Dim3) -> Binary:
+    cubin, log = link_entry(form, arch, "cubin", tile)
     return Binary(cubin, symbol_of(form), log)
 
 
 _remembered = functools.lru_cache(maxsize=512)(_build)
 
 
-def build_entry(form: Form, arch: str) -> Binary:
+def build_entry(form: Form, arch: str, tile: Dim3 = UNTILED) -> Binary:
     # Remembering a form would keep its captured arrays alive, and hide an edited header.
     forget = form.code and (
         form.code.captured or any(p.kind == "cu" and not p.builtin for p in form.code.links)
     )
-    return (_build if forget else _remembered)(form, arch)
+    return (_build if forget else _remembered)(form, arch, tile)

@@ -18,7 +18,7 @@ def error_for(code: Any, what: str) -> DeviceError:
     reason = f"{code.name}: {(cu.cuGetErrorString(code)[1] or b'').decode()}"
     if int(code) in _KERNEL_FAULTS:
         return DeviceError(
-            f"a kernel faulted on the GPU ({reason}). CUDA cannot recover from this: the process must restart. "
+            f"a kernel faulted on the GPU ({reason}). CUDA cannot recover: the process must restart. "
             "To find the kernel and the index, run the graph with device='cpu'."
         )
     return (OutOfMemoryError if int(code) == _OUT_OF_MEMORY else DeviceError)(f"{what} failed ({reason})")

@@ -119,7 +119,7 @@ def private_cupy_memory(stream: CaptureStream) -> Iterator[Any]:
     if cupy is None:
         yield None
         return
-    pool, plans = cupy.cuda.MemoryPool(), []
+    pool, plans = cupy.cuda.MemoryPool(), list[Any]()
     wrap = getattr(cupy.cuda.Stream, "from_external", None)
     with (
         wrap(stream) if wrap else cupy.cuda.ExternalStream(stream.ptr),

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from numgraph._compile.entry import build_entry
-from numgraph._compile.form import Form
-from numgraph._config import LaunchConfig
+from numgraph._compile.entry import UNTILED, Binary, build_entry
+from numgraph._config import Dim3, LaunchConfig
 from numgraph._cuda.device import CudaDevice, Resource
 from numgraph._cuda.driver import call, cu
+from numgraph._cuda.tiling import tile_of
 from numgraph._plan.steps import Call, Entry, Gate, Step
 from numgraph._run.device import launch_error
 from numgraph._run.placement import Parameters, Placement
@@ -25,22 +26,24 @@ def _is_foreign(step: Step) -> bool:
     return isinstance(step, Call) and step.launch.code is None
 
 
-def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[int, Resource]:
-    """Compile and load the entries of `steps`, by the identity of their forms."""
-    forms = {id(step.form): step.form for step in steps if isinstance(step, Entry) and not _is_foreign(step)}
+def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[Step, tuple[Resource, Dim3]]:
+    """Compile and load the entries of `steps`. Return each one's function, and its tile."""
+    tiles = {step: tile_of(step) for step in steps if isinstance(step, Entry) and not _is_foreign(step)}
+    distinct = {(id(step.form), tile): step for step, tile in tiles.items()}
 
-    def build(form: Form) -> Any:
-        return build_entry(form, device.link_arch)
+    def build(step: Entry) -> Binary:
+        return build_entry(step.form, device.link_arch, tiles[step])
 
-    if len(forms) > 2:
-        with ThreadPoolExecutor(min(len(forms), os.cpu_count() or 1)) as pool:
-            binaries = list(pool.map(build, forms.values()))
+    if len(distinct) > 2:
+        with ThreadPoolExecutor(min(len(distinct), os.cpu_count() or 1)) as pool:
+            binaries = list(pool.map(build, distinct.values()))
     else:
-        binaries = list(map(build, forms.values()))
-    return {
-        key: device.function(binary, form.code.options.carveout if form.code else None)
-        for (key, form), binary in zip(forms.items(), binaries)
+        binaries = list(map(build, distinct.values()))
+    loaded = {
+        key: device.function(binary, step.form.code.options.carveout if step.form.code else None)
+        for (key, step), binary in zip(distinct.items(), binaries)
     }
+    return {step: (loaded[id(step.form), tile], tile) for step, tile in tiles.items()}
 
 
 def function_attribute(function: Any, name: str, value: int | None = None) -> int:
@@ -54,12 +57,17 @@ def function_attribute(function: Any, name: str, value: int | None = None) -> in
 class KernelNode:
     node: Any
     parameters: Parameters
+    loaded: Resource | None
 
     def __init__(
-        self, step: Entry, device: CudaDevice, functions: Mapping[int, Resource], checked: set[Any]
+        self,
+        step: Entry,
+        device: CudaDevice,
+        functions: Mapping[Step, tuple[Resource, Dim3]],
+        checked: set[Any],
     ) -> None:
         self.step = step
-        self.loaded = functions.get(id(step.form))
+        self.loaded, self._tile = functions.get(step, (None, UNTILED))
         if isinstance(step, Call) and self.loaded is None:
             self.function = call("cuKernelGetFunction", step.launch.given.kernel.handle)
         else:
@@ -96,14 +104,18 @@ class KernelNode:
                 "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, config.threads, config.shared_memory
             )
             if (blocks := math.prod(config.grid)) > each * device.processors:
-                problem = f"a cooperative launch needs its {blocks} blocks at once, and only {each * device.processors} fit"
+                problem = (
+                    f"its {blocks} blocks are cooperative, and only {each * device.processors} fit at once"
+                )
                 raise launch_error(step, problem)
 
     def pack(self, placement: Placement, gates: Mapping[Gate, int]) -> None:
         self.parameters = Parameters(self.step.words, placement, gates, placement.cells, placement.points)
         struct = self.struct = cu.CUDA_KERNEL_NODE_PARAMS()
         struct.func, struct.sharedMemBytes = self.function, self.config.shared_memory
-        struct.gridDimX, struct.gridDimY, struct.gridDimZ = self.config.grid
+        struct.gridDimX, struct.gridDimY, struct.gridDimZ = map(
+            operator.floordiv, self.config.grid, self._tile
+        )
         struct.blockDimX, struct.blockDimY, struct.blockDimZ = self.config.block
         struct.kernelParams = self.parameters.address
         self.resize(int(placement.points[0]))

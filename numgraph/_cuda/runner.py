@@ -39,7 +39,7 @@ class CudaRunner:
         if device_launch:
             if not all(isinstance(node, _SWITCHABLE) for node in nodes):
                 raise GraphError(
-                    "with device_launch, CUDA allows only kernels, copies and fills, and no long loop or branch"
+                    "device_launch allows only kernels, copies and fills, and no long loop or branch"
                 )
             wanted |= int(flags.CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
         self._graph = Resource(device, call("cuGraphCreate", 0), "cuGraphDestroy")
@@ -137,8 +137,8 @@ class CudaRunner:
             gates = {
                 new.step.gate: self._gates[old.step.gate]
                 for old, new in pairs
-                if isinstance(old.step, Conditional)
-            }  # type: ignore[union-attr]
+                if isinstance(old.step, Conditional) and isinstance(new.step, Conditional)
+            }
             allocated = {s: address for s, address in self._placement.bases.items() if s.kind == "allocated"}
             placement.bases |= allocated
             done: list[AnyNode] = []

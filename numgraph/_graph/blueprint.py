@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numgraph._errors import Line, refusal
+from numgraph._errors import GraphError, Line, refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import Array
 from numgraph._graph.expr import Expr, Origin, Param
@@ -13,6 +13,12 @@ from numgraph._graph.order import Access, Tracker, accesses, in_order
 
 if TYPE_CHECKING:
     from numgraph._graph.graph import Graph
+
+MAX_NODES, MAX_NESTING = 500_000, 16
+
+
+def too_many_nodes(line: Line | None = None) -> GraphError:
+    return refusal(f"a graph has at most {MAX_NODES:,} nodes; repeat work with g.loop", line)
 
 
 class Item(NamedTuple):
@@ -106,6 +112,8 @@ class Blueprint(NamedTuple):
     named: dict[str, Array]
     #: The graph itself, then those that it embeds.
     graphs: tuple[Graph, ...]
+    #: How deep its children are nested.
+    depth: int = 0
 
     @property
     def graph(self) -> Graph:
@@ -133,9 +141,15 @@ class Blueprint(NamedTuple):
 def assemble(graph: Graph, body: Body) -> Blueprint:
     """Gather the names of a graph and of its children. A parameter's name means one parameter in all."""
     params, named, graphs = dict(graph._params), dict(graph._named), [graph]
-    for item in walk(*body.items):
+    depth = 0
+    for size, item in enumerate(walk(*body.items), 1):
+        if size > MAX_NODES:
+            raise too_many_nodes(item.line)
         if isinstance(item.op, ops.Embed):
             child = item.op.child
+            depth = max(depth, child.depth + 1)
+            if depth > MAX_NESTING:
+                raise refusal(f"graphs are embedded in one another more than {MAX_NESTING} deep", item.line)
             graphs += [inner for inner in child.graphs if inner not in graphs]
             for name, param in child.params.items():
                 known = params.setdefault(name, param)
@@ -155,4 +169,4 @@ def assemble(graph: Graph, body: Body) -> Blueprint:
                     )
     for name in params.keys() & named.keys():
         raise refusal(f"{name!r} names both a parameter and an array; rename one")
-    return Blueprint(body, params, named, tuple(graphs))
+    return Blueprint(body, params, named, tuple(graphs), depth)

@@ -13,7 +13,7 @@ from numgraph import _checks as check
 from numgraph._errors import Line, refusal
 from numgraph._graph import make, ops
 from numgraph._graph.arrays import Array, Storage, array_of, overlap
-from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, assemble
+from numgraph._graph.blueprint import MAX_NODES, Blueprint, Body, Item, arrays_in, assemble, too_many_nodes
 from numgraph._graph.current import recording
 from numgraph._graph.expr import Expr, Origin, Param, is_scalar
 from numgraph._graph.foreign import as_array, checksum, host_copy, require_array
@@ -91,6 +91,8 @@ class Builder:
         scope = self._scope
         if scope in self._between_cases:
             raise refusal("inside `with g.switch(...) as s:`, all work must be inside a `with s.case(k):`")
+        if len(scope.nodes) >= MAX_NODES:
+            raise too_many_nodes()
         node = cls(self._self, scope, op, None if name is None else check.text(name, "name"))
         node._checked(op)
         edges = [self._edge(pred, node) for pred in self._nodes_in(after)]

@@ -10,12 +10,20 @@ from typing import TYPE_CHECKING, Any
 from numgraph import _checks as check
 from numgraph._errors import GraphError, refusal, user_line
 from numgraph._graph import make, ops
-from numgraph._graph.blueprint import Body, Item, arrays_in, assemble, predecessors, sorted_items, walk
+from numgraph._graph.blueprint import (
+    MAX_NESTING,
+    Body,
+    Item,
+    arrays_in,
+    assemble,
+    predecessors,
+    sorted_items,
+    walk,
+)
 
 if TYPE_CHECKING:
     from numgraph._graph.graph import Graph
 
-MAX_NESTING = 16
 _serials = itertools.count()
 
 

@@ -7,17 +7,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from numgraph._compile.code import Code
-from numgraph._graph.arrays import Storage
+from numgraph._graph.arrays import Array, Storage
 from numgraph._plan.steps import Call, Conditional, Program, stride_of
+from numgraph._plan.traits import needs_real_threads
 
-#: What ties a kernel to real blocks and warps, or has its threads wait for one another.
-_NEEDS_REAL_THREADS = {
-    r"nvvm\.barrier|cudaCG": "has barriers of its own",
-    r"addrspace\(3\)": "has shared memory of its own",
-    r"nvvm\.(shfl|vote|match|bar\.warp)|laneid|activemask|lanemask": "uses warp operations",
-    r"nvvm\.membar": "uses memory fences, so its threads may wait for one another",
-    r'\basm [^"\n]*"(?!cvt\.|tanh\.)': "uses inline PTX",
-}
 #: Bounds the time to compile, and the kernel's parameters.
 _MOST_STEPS, _MOST_WORDS = 200, 3000
 #: A launch is taken to touch only a part of an array that has more bytes than this for each of its threads.
@@ -36,6 +29,9 @@ class Fit(NamedTuple):
     #: The threads of the largest launch of a user's kernel.
     threads: int
 
+    def holds(self, array: Array) -> bool:
+        return array.storage in self.offsets
+
 
 def threads_of(step: Call) -> int:
     return math.prod(step.config.grid) * step.config.threads
@@ -43,13 +39,8 @@ def threads_of(step: Call) -> int:
 
 def check_kernels(codes: Collection[Code]) -> None:
     for code in codes:
-        for pattern, problem in _NEEDS_REAL_THREADS.items():
-            if code.mentions(pattern):
-                raise Unfit(f"{code} {problem}")
-        if any(not piece.builtin for piece in code.links):
-            raise Unfit(f"{code} links other code, which would see the real thread indices")
-        if code.options.debug or not (code.options.lto and code.options.opt):
-            raise Unfit(f"{code} is compiled for debugging, or without optimization")
+        if problem := needs_real_threads(code):
+            raise Unfit(f"{code} {problem}")
     if len({code.options.fastmath for code in codes}) > 1:
         raise Unfit("some of its kernels use fastmath and others do not")
 

@@ -16,7 +16,7 @@ from numgraph._compile._numba import toolkit
 from numgraph._compile.code import Code, Options
 from numgraph._compile.form import stored_type
 from numgraph._compile.instructions import write_thread
-from numgraph._compile.ir import Function, Module, Value, i32, i64
+from numgraph._compile.ir import Module, Value, i32, i64
 from numgraph._graph.arrays import Array
 from numgraph._plan.steps import (
     Block,
@@ -31,30 +31,16 @@ from numgraph._plan.steps import (
     Program,
     Word,
 )
+from numgraph._plan.traits import traits_of
 from numgraph._resident.fit import GATES_AT, Fit, threads_of
-from numgraph._resident.hoisting import Traits, traits
 
-#: Up to so many threads of a launch for each real one are written out, so that their addresses are computed once.
+#: Up to so many threads for each real one are written out, so that their addresses are computed once.
 _MOST_UNROLLED = 4
 _INTEGER = {"float": "i32", "double": "i64"}
 
 
-def traits_of(step: Call, placed: Collection[Any]) -> Traits:
-    code = step.form.code
-    assert code is not None
-    instructions, state = step.form.instructions, set()
-    call = next(instruction for instruction in instructions if instruction.op == "call")
-    for position, source in enumerate(instructions[n] for n in call.args):
-        while source.op == "offset":
-            source = instructions[source.args[0]]
-        word = step.words[source.data] if source.op == "word" else None
-        if isinstance(word, Array) and word.storage in placed:
-            state.add(position)
-    return traits(code.modules, code.symbol, code.parameters, len(code.captured), frozenset(state))
-
-
 class Writer:
-    """`parameters` maps what the kernel must be given (a storage, a cell or a constant) to its kind and word."""
+    """`parameters` maps what the kernel is given (a storage, a cell, a constant) to its kind and word."""
 
     def __init__(
         self, program: Program, fit: Fit, threads: int, users: Collection[Code], on_gpu: bool
@@ -168,13 +154,13 @@ class Writer:
             with f.when(self._is_open(step.gate)):
                 self._block(step.body)
 
-    def _call(self, step: Entry, thread: Value, zero: Value | None = None) -> Value:
+    def _call(self, step: Entry, thread: Value, fragile: bool = False) -> Value:
         if step.form not in self._functions:
             self._functions[step.form] = f"ng_step{len(self._functions)}"
             write_thread(self.module, self._functions[step.form], step.form, checked=not self.on_gpu)
         words = [self._value(step, n, *pair) for n, pair in enumerate(zip(step.form.words, step.words))]
-        if zero is not None:
-            words = [_disguised(self.f, word, zero) for word in words]
+        if fragile:
+            words = [self._disguised(word) for word in words]
         return self.f.call("i32", self._functions[step.form], thread, i64(0), *words)
 
     def _control(self, step: Control) -> None:
@@ -197,37 +183,37 @@ class Writer:
 
     def _launch(self, step: Call) -> None:
         f, total = self.f, threads_of(step)
-        hoistable = traits_of(step, self.fit.offsets).hoistable
+        fragile = traits_of(step, self.fit.holds).fragile
         if total > _MOST_UNROLLED * self.threads:
             with f.count(i32(total), self.rank, self.threads) as number:
-                self._thread(step, number, hoistable)
+                self._thread(step, number, fragile)
             return
         for first in range(0, total, self.threads):
             number = f.op("add nuw nsw", self.rank, first)
             with f.when(f.op("icmp ult", number, total)):
-                self._thread(step, number, hoistable)
+                self._thread(step, number, fragile)
 
-    def _thread(self, step: Call, number: Value, hoistable: bool) -> None:
-        f, config, zero = self.f, step.config, None
+    def _thread(self, step: Call, number: Value, fragile: bool) -> None:
+        f, config = self.f, step.config
         if self.on_gpu:
             # Keeps one thread's loads and products from being shared with the next one's.
             f.do('call void asm sideeffect "", "~{memory}"()')
-        if hoistable:
-            # No compiler knows that this is zero, so all that depends on it is computed anew each time.
-            zero = f.let("i32", f"load volatile i32, {f.convert('bitcast', self.shared, 'i32*')}")
-            number = f.op("or", number, zero)
+        if fragile:
+            number = self._disguised(number)
         sizes = (*config.block, *config.grid)
         indices = [
             f.op("urem", f.op("udiv", number, math.prod(sizes[:n])), size) if size > 1 else i32(0)
             for n, size in enumerate(sizes)
         ]
         registers = [*indices[:3], *map(i32, config.block), *indices[3:], *map(i32, config.grid)]
-        self._call(step, f.struct(registers), zero)
+        self._call(step, f.struct(registers), fragile)
 
-
-def _disguised(f: Function, word: Value, zero: Value) -> Value:
-    if word.type == "i8*":
-        return f.offset(word, f.convert("zext", zero, "i64"))
-    type_ = _INTEGER.get(word.type, word.type)
-    mask = f.convert("zext" if type_ == "i64" else "trunc", zero, type_)
-    return f.convert("bitcast", f.op("or", f.convert("bitcast", word, type_), mask), word.type)
+    def _disguised(self, word: Value) -> Value:
+        """Return the same value, in a form that no compiler can tell from one that always changes."""
+        f = self.f
+        zero = f.let("i32", f"load volatile i32, {f.convert('bitcast', self.shared, 'i32*')}")
+        if word.type == "i8*":
+            return f.offset(word, f.convert("zext", zero, "i64"))
+        type_ = _INTEGER.get(word.type, word.type)
+        mask = f.convert("zext" if type_ == "i64" else "trunc", zero, type_)
+        return f.convert("bitcast", f.op("or", f.convert("bitcast", word, type_), mask), word.type)

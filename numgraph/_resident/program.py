@@ -17,8 +17,9 @@ from numgraph._graph.ops import Given, Launch
 from numgraph._plan.arithmetic import Arithmetic
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import CELL_BYTES, Block, Call, Cell, Program, Settings, Word, stride_of
+from numgraph._plan.traits import traits_of
 from numgraph._resident.fit import Fit, Unfit, check_kernels, fit, threads_of
-from numgraph._resident.kernel import Writer, traits_of
+from numgraph._resident.kernel import Writer
 from numgraph._run.device import Device
 
 #: A pass of the kernel's own loop costs two barriers and a few instructions, so it needs little unrolling.
@@ -40,7 +41,7 @@ class Candidate(NamedTuple):
     def loops(self) -> bool:
         """Whether a thread of a user's kernel may have much to do."""
         launches = (s for s in self.single.block.walk() if isinstance(s, Call) and s.form.code in self.users)
-        return any(traits_of(step, self.fit.offsets).loops for step in launches)
+        return any(traits_of(step, self.fit.holds).loops for step in launches)
 
 
 def candidate(body: Body, users: Collection[Code], pinned: Collection[Storage], device: Device) -> Candidate:

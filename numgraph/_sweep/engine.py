@@ -147,7 +147,7 @@ class Engine:
     def run(
         self, groups: Iterable[range | np.ndarray], columns: Callable[[np.ndarray], Columns]
     ) -> Iterator[Batch]:
-        """Yield the results of each group of points, in order. `columns` gives the values for some of them."""
+        """Yield the results of each group of points, in order. `columns` gives some points' values."""
         busy = collections.deque[Lane]()
         try:
             for group in groups:
@@ -166,7 +166,7 @@ class Engine:
                 yield busy[0].collect()
                 busy.popleft()
         finally:
-            # Whatever went wrong, no lane may still be writing memory that is about to be freed or used again.
+            # Whatever went wrong, no lane may go on writing memory that will be freed or used again.
             for lane in busy:
                 with suppress(DeviceError):
                     lane.machine.stream.abandon(True)
