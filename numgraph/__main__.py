@@ -1,0 +1,77 @@
+"""`python -m numgraph`: what is installed, what it allows, and whether a small run is right."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+import numgraph as ng
+from numgraph._compile import linker
+from numgraph._compile._numba import toolkit
+from numgraph._run.device import Device, open_device
+
+_PACKAGES = ("numpy", "numba", "numba-cuda", "cuda-bindings", "cuda-core", "xarray")
+_EXTRAS = {
+    "plot": ("matplotlib", "pictures"),
+    "store": ("zarr", "store="),
+    "dask": ("distributed", "client="),
+}
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label:<19}{value}")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _add(total: Any, amount: Any) -> None:
+    total[cuda.grid(1)] += amount
+
+
+def _sums_are_right(device: Device) -> bool:
+    g = ng.Graph()
+    total, factor = g.zeros(32, np.int64, name="total"), g.param("factor", 1)
+    for t in g.loop(1001):
+        g.launch(_add, ng.LaunchConfig(1, 32), total, t * factor)
+    result = ng.sweep(g, {"factor": [1, 2, 3]}, ["total"], device=device.label, progress=False)
+    return bool((result.total.values.T == [500500, 1001000, 1501500]).all())
+
+
+def main() -> int:
+    _show("numgraph", f"{ng.__version__}, on Python {platform.python_version()}")
+    for package in _PACKAGES:
+        _show(package, _version(package))
+    for extra, (package, feature) in _EXTRAS.items():
+        _show(feature, "yes" if _version(package) else f"no: pip install '.[{extra}]' in the clone")
+    try:
+        device = open_device("cuda")
+        _show("GPU", f"{device.name} ({device.arch})")  # type: ignore[attr-defined]
+        _show("clusters", "yes" if device.capability >= (9, 0) else "no: they need sm_90")  # type: ignore[attr-defined]
+    except ng.DeviceError as error:
+        device = open_device("cpu")
+        _show("GPU", f"none: {error}. For one, install NVIDIA's driver for CUDA 12.4 or later.")
+    try:
+        _show("nvJitLink", "{}.{}".format(*linker.version()))
+        _show("NVRTC", toolkit.versions()["nvrtc"])
+        needed = "no: they need nvJitLink {}.{}".format(*linker.INCREMENTAL_VERSION)
+        _show("incremental links", "yes" if linker.version() >= linker.INCREMENTAL_VERSION else needed)
+        right = _sums_are_right(device)
+    except ng.Error as error:
+        _show("small run", f"failed: {error}")
+        return 1
+    _show("small run", f"{'right' if right else 'WRONG'}, on {device.label}")
+    return 0 if right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

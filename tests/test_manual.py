@@ -1,0 +1,40 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from numba import cuda
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: A block that needs more than the CPU device says so in a comment on the line before it.
+BLOCK = re.compile(r"(?:<!-- needs (.+?) -->\n)?```python\n(.*?)```", re.S)
+
+
+@pytest.mark.filterwarnings("ignore:there is no .* so numgraph runs on the CPU")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name
+)
+def test_the_code_runs(page, tmp_path, monkeypatch, plain_numba):
+    met = {"", "a GPU"} if cuda.is_available() else {""}
+    blocks = BLOCK.findall(page.read_text())
+    for _, code in blocks:
+        compile(code, page.name, "exec")
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(code for need, code in blocks if need in met))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    assert "ng" in runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

@@ -1,0 +1,174 @@
+"""The package as a newcomer meets it: its names, its import, its self-check and its limits."""
+
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import numgraph as ng
+
+NODE = "*, after=(), name=None"
+SWEEP = "*, device=None, strategy='auto', tuning=None, specialize=True, post=None, store=None, client=None"
+SIGNATURES = {
+    "compile": "func, signature, *, arch=None, link=(), **options",
+    "link": "*inputs, arch=None, incremental=False",
+    "current_graph": "",
+    "LaunchConfig": "grid, block, *, shared_memory=0, priority=None, cluster=None, cluster_policy=None, "
+    "cooperative=False",
+    "LaunchConfig.cover": "extent, block=None, **same",
+    "Graph.param": "name, default",
+    "Graph.array": "data, name=None",
+    "Graph.zeros": "shape, dtype=<class 'numpy.float64'>, name=None",
+    "Graph.bind": "array, name=None",
+    "Graph.random_states": "n, seed, subsequence_start=0, name=None",
+    "Graph.launch": "kernel, config, *args, after=(), name=None",
+    "Graph.fill": f"dst, value, {NODE}",
+    "Graph.copy": f"dst, src, {NODE}",
+    "Graph.swap": f"a, b, {NODE}",
+    "Graph.reduce": f"op, src, out, axis=None, {NODE}",
+    "Graph.allocate": "shape, dtype, *, device=None, memory_type='device', peer_access=None, after=(), "
+    "name=None",
+    "Graph.free": f"array, {NODE}",
+    "Graph.loop": "start, stop=Ellipsis, step=1, *, until=None, count=None, after=(), name=None",
+    "Graph.when": f"cond, {NODE}",
+    "Graph.otherwise": "",
+    "Graph.switch": f"expr, {NODE}",
+    "Graph.callback": "fn, *arrays, after=(), name=None",
+    "Graph.capture": "fn, *arrays, after=(), name=None",
+    "Graph.record": f"event, {NODE}",
+    "Graph.wait": f"event, {NODE}",
+    "Graph.embed": f"child, {NODE}",
+    "Graph.join": "*nodes, after=(), name=None",
+    "Graph.to_dot": "",
+    "Graph.instantiate": "device=None, *, tuning=None, specialize=True, device_launch=False",
+    "Node.update": "**changes",
+    "Node.destroy": "",
+    "Executable.run": "**params",
+    "Executable.start": "stream=None",
+    "Executable.synchronize": "",
+    "Executable.update": "graph=Ellipsis, /, **params",
+    "Executable.read": "array_or_name",
+    "Executable.write": "array_or_name, data",
+    "Executable.view": "array_or_name",
+    "Executable.reset": "",
+    "Executable.profile": "",
+    "Executable.close": "",
+    "sweep": f"model, points, outputs, {SWEEP}, progress=None",
+    "Sweep": f"model, outputs, {SWEEP}, progress=None",
+    "Sweep.close": "",
+    "tune": "model, space=None, *, points=None, outputs=None, rtol=0.0, atol=0.0, budget=30.0, device=None, "
+    "progress=None",
+    "Tuning.save": "path",
+    "Tuning.load": "path",
+}
+TYPES = (
+    "Array Expr Param Node Graph Executable Kernel Linked Tuning Error CompileError GraphError DeviceError"
+)
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def test_the_public_names():
+    expected = {*TYPES.split(), "__version__", *(name.partition(".")[0] for name in SIGNATURES)}
+    assert set(ng.__all__) == expected
+    assert {name for name in vars(ng) if not name.startswith("_")} <= expected
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_public_signatures(name):
+    owner, _, member = name.partition(".")
+    function = getattr(getattr(ng, owner), member) if member else getattr(ng, owner)
+    given = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in given if p.name != "self"])
+    assert str(bare) == f"({SIGNATURES[name]})"
+
+
+def test_importing_touches_no_gpu_and_no_extra():
+    """Only `_cuda.device` opens a GPU."""
+    script = """
+import sys
+import numgraph
+heavy = {"xarray", "pandas", "matplotlib", "zarr", "dask", "distributed", "graphviz", "tqdm"}
+print(sorted(heavy & sys.modules.keys()), "numgraph._cuda.device" in sys.modules)
+"""
+    assert python("-c", script) == "[] False\n"
+
+
+def test_the_self_check():
+    report = python("-m", "numgraph")
+    assert f"numgraph           {ng.__version__}" in report
+    assert "small run          right" in report
+
+
+def test_too_many_nodes_are_refused(monkeypatch):
+    monkeypatch.setattr("numgraph._graph.builder.MAX_NODES", 50)
+    g = ng.Graph()
+    with pytest.raises(ng.GraphError, match="at most .* nodes"):
+        for _ in range(51):
+            g.join()
+    assert len(g.nodes) == 50
+
+
+PAST_THE_LIMITS = """
+import resource
+import numpy as np
+import numgraph as ng
+
+def nested(g, depth):
+    with g.when(True):
+        nested(g, depth - 1) if depth else g.join()
+
+def doubled():
+    g = ng.Graph()
+    g.join()
+    for _ in range(40):
+        g, child = ng.Graph(), g
+        g.embed(child), g.embed(child)
+    g.instantiate("cpu")
+
+def deep():
+    x = ng.Graph().param("x", 1.0)
+    for _ in range(10**6):
+        x = x * x + 1
+
+g = ng.Graph()
+g.fill(g.zeros(1, float, name="u"), g.param("a", 0) + g.param("b", 0))
+ng.sweep(g, {"a": [1]}, ["u"], device="cpu")
+with open("/proc/self/statm") as sizes:
+    used = int(sizes.read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+for attempt in (
+    lambda: nested(ng.Graph(), 500),
+    doubled,
+    deep,
+    lambda: ng.sweep(g, {"a": range(10**5), "b": range(10**5)}, ["u"], device="cpu"),
+    lambda: ng.sweep(g, {"a": range(10**12)}, ["u"], device="cpu"),
+):
+    try:
+        attempt()
+    except (ng.GraphError, ValueError) as error:
+        print(str(error).splitlines()[0])
+"""
+
+
+def test_limits_are_refused_within_a_cap_on_memory_and_time():
+    nesting, children, expression, *points = python("-c", PAST_THE_LIMITS).splitlines()
+    assert "more than 16 deep" in nesting
+    assert "more than 16 deep" in children
+    assert "more than 100 deep" in expression
+    assert [f"{10**9:,}" in line for line in points] == [True, True]
+
+
+def test_a_loop_of_any_length_is_a_small_graph():
+    g = ng.Graph()
+    total = g.zeros(1, np.int64)
+    for t in g.loop(2**62, until=lambda: t == 10):
+        total[0] += t
+    with g.instantiate("cpu") as sim:
+        sim.run()
+        assert (len(g.nodes), sim.read(total)[0]) == (2, 55)
