@@ -1,7 +1,6 @@
 """Times numgraph and its peers in one process, and prints their ratios when all have run."""
 
 import os
-import time
 
 import pytest
 from numba import cuda
@@ -9,8 +8,8 @@ from timing import median_seconds, shown
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _LINES = []
-#: A contender runs at least 3 times, and up to 15 while that takes under this many seconds.
-_PATIENCE = 0.6
+#: A contender runs up to 15 times, while that takes under this many seconds. A slower one runs once.
+_PATIENCE = 0.4
 
 
 def pytest_collection_modifyitems(items):
@@ -30,13 +29,6 @@ def _private_cache_and_plain_numba(tmp_path_factory):
         yield
 
 
-def _warm_up(function):
-    """Return the function's result, and how many rounds to time it for."""
-    began = time.perf_counter()
-    returned = function()
-    return returned, max(3, min(15, int(_PATIENCE / (time.perf_counter() - began))))
-
-
 @pytest.fixture
 def note():
     """Add a line to the report."""
@@ -54,12 +46,15 @@ def race(benchmark, note):
     def run(title, contenders, scale=None):
         results, times = {}, {}
         for name, function in contenders.items():
-            results[name], rounds = _warm_up(function)
+            results[name] = function()
+            once = median_seconds(function, 1)
+            rounds = min(15, int(_PATIENCE / once))
             if not times and benchmark.stats is None and benchmark.enabled:
-                benchmark.pedantic(function, rounds=max(rounds, 5))
+                benchmark.pedantic(function, rounds=max(rounds, 3))
                 times[name] = benchmark.stats.stats.median
             else:
-                times[name] = median_seconds(function, rounds) * (scale or {}).get(name, 1)
+                seconds = median_seconds(function, rounds) if rounds > 1 else once
+                times[name] = seconds * (scale or {}).get(name, 1)
         note(title)
         first = next(iter(times.values()))
         for name, seconds in times.items():

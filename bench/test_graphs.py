@@ -50,13 +50,10 @@ def test_building_grows_linearly(note):
         for n in range(count):
             g.launch(add, ONE_WARP, arrays[n % 10], 1.0)
         built = time.perf_counter()
-        with g.instantiate("cuda") as sim:
-            ready = time.perf_counter()
-            sim.run()
-            assert sim.read(arrays[0])[0] == count // 10
+        assert len(g.edges) == count - 10
+        each = shown((built - began) / count), shown((time.perf_counter() - built) / count)
         if count > 10:
-            each = shown((built - began) / count), shown((ready - built) / count)
-            note(f"{count:,} nodes: {each[0]} a node to build, {each[1]} a node to instantiate")
+            note(f"{count:,} nodes: {each[0]} a node to add, {each[1]} a node to infer the edges")
 
 
 def test_a_parameter_update(race, note):

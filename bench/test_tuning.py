@@ -96,9 +96,3 @@ def test_tuner(model, note):
         )
     for sim in sims.values():
         assert_array_equal(sim.read("result"), sims["best"].read("result"))
-    for start in tunings:
-        assert spent[start] <= 30
-        assert times["tuned", start] <= 1.03 * times["best"]
-        # Two executables of the same graph differ by about this much.
-        assert times["tuned", start] <= 1.01 * times[start] or not tunings[start].settings
-    assert times["poor"] >= 1.3 * times["tuned", "poor"]

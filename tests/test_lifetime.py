@@ -126,7 +126,8 @@ def check_flat(cycle, times):
     before, objects = census(), len(gc.get_objects())
     for _ in range(times):
         cycle()
-    assert not census() - before
+    grown = census() - before
+    assert not grown
     assert len(gc.get_objects()) - objects < times // 2
 
 

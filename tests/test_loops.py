@@ -300,7 +300,7 @@ def test_until_is_tested_after_each_pass_on_the_rotated_arrays(device):
 def test_count_receives_the_number_of_passes(device):
     with ng.Graph() as g:
         n, last, counts = g.param("n", 0), g.param("last", 0), g.array(np.full(3, -1))
-        for t in g.loop(n, until=lambda: t >= last, count=counts[0:1]):  # noqa: B020
+        for t in g.loop(n, until=lambda: t >= last, count=counts[0:1]):
             pass
         for t in g.loop(2, n, 3, count=counts[1:2]):
             pass

@@ -203,11 +203,11 @@ def test_running_out_of_memory_shrinks_the_chunk(device, monkeypatch):
 
     def cramped(recipe, program, device, capacity, shared):
         if capacity > 3:
-            device.allocate(2**46)
+            device.allocate(2**50)
         return real(recipe, program, device, capacity, shared)
 
     with pytest.raises(OutOfMemoryError):
-        open_device(device).allocate(2**46)
+        open_device(device).allocate(2**50)
     monkeypatch.setattr(engine, "Lane", cramped)
     result = ng.sweep(shifting(), {"offset": np.arange(100.0)}, ["u"], device=device)
     np.testing.assert_array_equal(result.u, [shifted(offset=b) for b in range(100)])

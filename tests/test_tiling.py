@@ -33,11 +33,11 @@ def first_launch(graph):
 
 
 def test_only_large_launches_on_separate_arrays_are_tiled():
-    assert tile_of(first_launch(labelling(False))) == (4, 1, 1)
+    assert tile_of(first_launch(labelling(False))) == (2, 1, 1)
     assert tile_of(first_launch(labelling(True))) == UNTILED
     assert tile_of(first_launch(gray_scott.build(1024, 1))) == UNTILED
     step = first_launch(gray_scott.build(2048, 1))
-    assert link_entry(step.form, "sm_90", "ptx", tile_of(step)).data.count(b"st.global") == 2 * 4
+    assert link_entry(step.form, "sm_90", "ptx", tile_of(step)).data.count(b"st.global") == 2 * 2
 
 
 @pytest.mark.parametrize("in_place", [False, True])

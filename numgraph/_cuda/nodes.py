@@ -134,7 +134,8 @@ class HostNode(Node):
         function = _HOST_FUNCTION(lambda _: callbacks.invoke(step, buffers, errors))
         self.shared.functions.append(function)
         struct = cu.CUDA_HOST_NODE_PARAMS()
-        struct.fn = cu.CUhostFn(ctypes.cast(function, ctypes.c_void_p).value)
+        # ctypes.cast would tie the function into a cycle, and so keep its buffers until the next collection.
+        struct.fn = cu.CUhostFn(ctypes.c_void_p.from_buffer(function).value)
         return call("cuGraphAddHostNode", graph, deps, len(deps), struct)
 
 

@@ -14,7 +14,7 @@ from numgraph._graph.arrays import Array, overlap
 from numgraph._plan.steps import Call, Entry
 from numgraph._plan.traits import needs_real_threads, traits_of
 
-_BLOCKS = 4
+_BLOCKS = 2
 #: Enough that every multiprocessor still gets several rounds of blocks.
 _LEAST_THREADS = 2**22
 

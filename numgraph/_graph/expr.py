@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -321,6 +321,19 @@ def _as_python_would(name: str, args: list[Expr]) -> list[Expr]:
     if name == "power" and args[1].op == "const" and args[1].dtype == INT and args[1].data < 0:
         args[1] = promote(args[1], FLOAT)
     return args
+
+
+def substituted(expr: Expr, values: Mapping[Origin, Expr], done: dict[int, Expr] | None = None) -> Expr:
+    """Replace each loop index and element by its entry in `values`."""
+    if not expr.origins:
+        return expr
+    if isinstance(expr.data, Origin):
+        return values[expr.data]
+    done = {} if done is None else done
+    if id(expr) not in done:
+        args = tuple(substituted(arg, values, done) for arg in expr.args)
+        done[id(expr)] = Expr(expr.op, args, expr.dtype, expr.weak, expr.data)
+    return done[id(expr)]
 
 
 def can_fault(expr: Expr) -> bool:

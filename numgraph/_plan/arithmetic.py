@@ -244,8 +244,11 @@ class Arithmetic:
         if op in ("floor_divide", "remainder"):
             return self._divide_floats(op, a, b)
         if op in ("power", "float_power"):
-            squared = expr.args[1].op == "const" and expr.args[1].data == 2
-            return self.op("mul", a, a) if squared else self.math("pow", a, b)
+            # The device's pow is not always rounded correctly, and the host's is for these.
+            exponent = expr.args[1].data if expr.args[1].op == "const" else None
+            if exponent in (2, -1):
+                return self.op("mul", a, a) if exponent == 2 else self.op("div", self.like(a, 1), a)
+            return self.math("pow", a, b)
         if op in _TO_RADIANS:
             pi, half_turn = (np.dtype(self.kind(a)).type(x) for x in (math.pi, 180))
             return self.test("mul", a, float(pi / half_turn if _TO_RADIANS[op] else half_turn / pi))

@@ -49,7 +49,14 @@ def bind(block: Block, settings: Settings, varying: Iterable[Any]) -> Program:
     )
     program = Program(block, settings, [], {}, status, [], [], replicated)
     tables = _Tables(program)
+    # An unrolled loop repeats the same launch many times.
+    earlier: dict[Any, Call] = {}
     for step in block.walk():
+        if isinstance(step, Call):
+            twin = earlier.setdefault((step.launch, step.guard is not None and step.guard.key), step)
+            if twin is not step:
+                step.form, step.words = twin.form, twin.words
+                continue
         if isinstance(step, Call | Control):
             binder = _Binder(tables)
             form = binder.call(step) if isinstance(step, Call) else binder.control(step)

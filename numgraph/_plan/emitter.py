@@ -61,6 +61,7 @@ class Emitter:
         #: The positions of the steps that have been added to this block, in order.
         self.added: list[int] = []
         self._scratch: dict[Any, Array] = {}
+        self._touched: dict[Any, set[Access]] = {}
 
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype, purpose: Any = None) -> Array:
         """Return working memory. All passes of a loop share what one node asks for with one `purpose`."""
@@ -76,7 +77,10 @@ class Emitter:
 
     def add_op(self, step: Step, op: ops.Op) -> None:
         self.block.has_barrier |= op.barrier
-        self.add(step, touched_by(op, self.guard), op.barrier)
+        key = op, self.guard is not None and self.guard.key
+        if key not in self._touched:
+            self._touched[key] = touched_by(op, self.guard)
+        self.add(step, self._touched[key], op.barrier)
 
     def call(self, launch: ops.Launch, specialize: bool) -> None:
         self.add_op(Call(launch, self.guard, specialize, self.item.line), launch)

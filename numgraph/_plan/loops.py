@@ -88,7 +88,7 @@ class LoopPlan:
             index = index + self.start
         assert self.op.index is not None
         self.planner.values[self.op.index.data] = Expr("index", (index,), INT, True)
-        with self.planner.renamed(functools.partial(self.rotation.after, offset if turn is None else turn)):
+        with self.planner.turned(self.rotation, offset if turn is None else turn):
             self.planner.body(self.body)
         return None if self.op.until is None else self.planner.lower(self.op.until)
 

@@ -14,7 +14,8 @@ from numgraph._errors import refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import Array, Storage, overlap
 from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in, sorted_items, walk
-from numgraph._graph.expr import Expr, Origin, constant
+from numgraph._graph.expr import Expr, Origin, constant, substituted
+from numgraph._graph.rotation import Rotation
 from numgraph._plan import memory
 from numgraph._plan.binding import bind
 from numgraph._plan.emitter import TRUE, Emitter, checked, load
@@ -38,6 +39,8 @@ def plan(body: Body, settings: Settings, rename: ops.Rename = lambda array: arra
 class Planner:
     def __init__(self, body: Body, settings: Settings, rename: ops.Rename) -> None:
         self._rename = rename
+        self._turn: tuple[tuple[Rotation, int], ...] = ()
+        self._repeated: dict[Any, ops.Op] = {}
         self.written: dict[Any, dict[Any, Array]] = defaultdict(dict)
         for array in (rename(array) for array, written in arrays_in(*body.items) if written):
             self.written[array.storage.space][array.key] = array
@@ -49,11 +52,13 @@ class Planner:
         self.live: dict[Storage, None] = {}
 
     @contextmanager
-    def renamed(self, rename: ops.Rename) -> Iterator[None]:
-        outer = self._rename
-        self._rename = lambda array: outer(rename(array))
+    def turned(self, rotation: Rotation, passes: int) -> Iterator[None]:
+        """Place arrays where they stand after `passes` of a loop."""
+        outer, turn = self._rename, self._turn
+        self._rename = lambda array: outer(rotation.after(passes, array))
+        self._turn = (*turn, (rotation, passes % rotation.period))
         yield
-        self._rename = outer
+        self._rename, self._turn = outer, turn
 
     def place(self, array: Array) -> Array:
         array = self._rename(array)
@@ -65,17 +70,17 @@ class Planner:
             picks=tuple(pick._replace(position=self.lower(pick.position)) for pick in array.picks)
         )
 
-    def lower(self, expr: Expr, done: dict[int, Expr] | None = None) -> Expr:
+    def lower(self, expr: Expr) -> Expr:
         """Replace indices and elements by loads from the device's memory."""
-        if not expr.origins:
-            return expr
-        if isinstance(expr.data, Origin):
-            return self.values[expr.data]
-        done = {} if done is None else done
-        if id(expr) not in done:
-            args = tuple(self.lower(arg, done) for arg in expr.args)
-            done[id(expr)] = Expr(expr.op, args, expr.dtype, expr.weak, expr.data)
-        return done[id(expr)]
+        return substituted(expr, self.values)
+
+    def _placed(self, op: ops.Op) -> ops.Op:
+        """Place and lower an op. Passes of a loop in which it is the same get the same object."""
+        if not self._turn or any(expr.origins for expr in op.exprs()):
+            return op.map(self.place, self.lower)
+        if (op, self._turn) not in self._repeated:
+            self._repeated[op, self._turn] = op.map(self.place)
+        return self._repeated[op, self._turn]
 
     def body(self, body: Body) -> None:
         out, block, outer = self.out, self.out.block, self.out.item
@@ -112,7 +117,7 @@ class Planner:
             case ops.Free():
                 self.free(self.place(op.array).storage)
             case _:
-                self._simple(op.map(self.place, self.lower))
+                self._simple(self._placed(op))
 
     def _simple(self, op: ops.Op) -> None:
         out = self.out

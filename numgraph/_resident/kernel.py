@@ -35,7 +35,7 @@ from numgraph._plan.traits import traits_of
 from numgraph._resident.fit import GATES_AT, Fit, threads_of
 
 #: Up to so many threads for each real one are written out, so that their addresses are computed once.
-_MOST_UNROLLED = 4
+MOST_UNROLLED = 8
 _INTEGER = {"float": "i32", "double": "i64"}
 
 
@@ -184,7 +184,7 @@ class Writer:
     def _launch(self, step: Call) -> None:
         f, total = self.f, threads_of(step)
         fragile = traits_of(step, self.fit.holds).fragile
-        if total > _MOST_UNROLLED * self.threads:
+        if total > MOST_UNROLLED * self.threads:
             with f.count(i32(total), self.rank, self.threads) as number:
                 self._thread(step, number, fragile)
             return

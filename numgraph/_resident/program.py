@@ -19,7 +19,7 @@ from numgraph._plan.planner import plan
 from numgraph._plan.steps import CELL_BYTES, Block, Call, Cell, Program, Settings, Word, stride_of
 from numgraph._plan.traits import traits_of
 from numgraph._resident.fit import Fit, Unfit, check_kernels, fit, threads_of
-from numgraph._resident.kernel import Writer
+from numgraph._resident.kernel import MOST_UNROLLED, Writer
 from numgraph._run.device import Device
 
 #: A pass of the kernel's own loop costs two barriers and a few instructions, so it needs little unrolling.
@@ -54,8 +54,12 @@ def candidate(body: Body, users: Collection[Code], pinned: Collection[Storage], 
 
 
 def block_size(threads: int) -> int:
-    """Share a launch's threads evenly among as many real ones as a block allows."""
-    rounds = -(-threads // MAX_THREADS)
+    """Share a launch's threads evenly among real ones.
+
+    Half-sized blocks let a multiprocessor run another point while one waits at its barrier.
+    """
+    half = MAX_THREADS // 2
+    rounds = -(-threads // (half if threads <= MOST_UNROLLED * half else MAX_THREADS))
     return 32 * -(-threads // (32 * rounds))
 
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 
 from numgraph._errors import OutOfMemoryError
+from numgraph._run.device import open_device
 from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, blank
 from numgraph._sweep.points import Points
 
@@ -50,7 +50,7 @@ class Rows:
 
     def _declare(self, schema: Schema) -> None:
         nbytes = len(self.span) * point_bytes(schema)
-        if nbytes > 2**27 and nbytes > (room := psutil.virtual_memory().available):
+        if nbytes > 2**27 and nbytes > (room := open_device("cpu").free_bytes()):
             raise OutOfMemoryError(
                 f"the result would take {nbytes / 2**30:,.1f} GiB, "
                 f"and {room / 2**30:,.1f} GiB of memory are free. "

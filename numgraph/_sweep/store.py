@@ -156,8 +156,15 @@ class Store:
             for name, (dim, values) in coords.items():
                 dtype = str if values.dtype.kind == "U" else values.dtype
                 chunk = (max(1, min(len(values), 2**20)),)
+                # Zarr's own default for dates has no unit, which NumPy 2.5 deprecates.
+                fill = blank(values.dtype) if values.dtype.kind in "mM" else None
                 array = group.create_array(
-                    name, shape=values.shape, dtype=dtype, chunks=chunk, dimension_names=[dim]
+                    name,
+                    shape=values.shape,
+                    dtype=dtype,
+                    chunks=chunk,
+                    dimension_names=[dim],
+                    fill_value=fill,
                 )
                 array[:] = values
             self._add_array(group, "status", (), _BYTE, points.dims, int(Status.PENDING), STATUS_ATTRS)

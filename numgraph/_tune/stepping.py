@@ -13,7 +13,7 @@ from numgraph._errors import Line
 from numgraph._graph import ops
 from numgraph._graph.arrays import Array, Storage
 from numgraph._graph.blueprint import Body, Item, sorted_items, walk
-from numgraph._graph.expr import Expr, Origin, constant
+from numgraph._graph.expr import Expr, Origin, constant, substituted
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Settings
 from numgraph._run.device import Device
@@ -53,18 +53,10 @@ class _Stepper:
         self.times: dict[int, NodeTime] = {}
         self._allocated: dict[Storage, Storage] = {}
 
-    def lower(self, expr: Expr, done: dict[int, Expr] | None = None) -> Expr:
-        if not expr.origins:
-            return expr
-        if isinstance(expr.data, Origin):
-            if expr.data not in self.known:
-                raise _Unknown
-            return self.known[expr.data]
-        done = {} if done is None else done
-        if id(expr) not in done:
-            args = tuple(self.lower(arg, done) for arg in expr.args)
-            done[id(expr)] = Expr(expr.op, args, expr.dtype, expr.weak, expr.data)
-        return done[id(expr)]
+    def lower(self, expr: Expr) -> Expr:
+        if not expr.origins <= self.known.keys():
+            raise _Unknown
+        return substituted(expr, self.known)
 
     def place(self, array: Array) -> Array:
         storage = array.storage
