@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba.cuda.core.compiler_lock import global_compiler_lock
+
+from numgraph._compile._numba.frontend import global_compiler_lock
 
 #: llvmlite shares one LLVM context with Numba, so its users take Numba's lock.
 lock = global_compiler_lock
