@@ -119,3 +119,8 @@ class LaunchConfig:
     def __repr__(self) -> str:
         settings = [f"{name}={value!r}" for name, value in vars(self).items() if value]
         return f"LaunchConfig({', '.join(settings)})"
+
+
+def launch_threads(config: LaunchConfig) -> int:
+    """Return the number of threads in the whole grid."""
+    return math.prod(config.grid) * config.threads

@@ -22,7 +22,6 @@ PREFIX = "ng_kernel_prefix"
 
 SYMBOL = re.compile(r'@"([^"]+)"')
 DEFINED = re.compile(r'^define [^@\n]*@"([^"]+)"', re.M)
-DECLARED = re.compile(r'^declare [^@\n]*@"?([^"(]+)', re.M)
 BOUNDS_CHECK = re.compile(rf'(%"{re.escape(BOUNDS_MARK)}[.\d]*") = icmp uge (i\d+) ([^,\n]+), ([^,\n]+)')
 _REGISTER = re.compile(r'call i32 @"llvm\.nvvm\.read\.ptx\.sreg\.(n?(?:tid|ctaid)\.[xyz])"\(\)')
 _UNUSED = re.compile(

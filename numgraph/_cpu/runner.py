@@ -152,9 +152,8 @@ class CpuRunner:
                 )
                 self._errors.append(DeviceError(f"{message}; on a GPU it would hang\n  at {step.line}"))
             elif isinstance(step, Host):
-                arrays = [*step.op.operands, *([] if step.ready is None else [step.ready])]
                 callbacks.invoke(
-                    step, [bytes_at(self._placement.address(a), a.nbytes) for a in arrays], self._errors
+                    step, [bytes_at(self._placement.address(a), a.nbytes) for a in step.arrays], self._errors
                 )
             else:
                 assert isinstance(step, Plain) and isinstance(step.op, ops.Record | ops.Wait)

@@ -118,16 +118,13 @@ class MemsetNode(Node):
 
 
 class HostNode(Node):
-    def _arrays(self) -> list[Array]:
-        return [*self.step.op.operands, *([] if self.step.ready is None else [self.step.ready])]
-
     def operands(self) -> Any:
-        return id(self.step.op.fn), self.addresses(*self._arrays())
+        return id(self.step.op.fn), self.addresses(*self.step.arrays)
 
     def add(self, graph: Any, deps: list[Any]) -> Any:
         step, errors = self.step, self.shared.errors
-        buffers = [self.device.staging(array.nbytes) for array in self._arrays()]
-        for buffer, array in zip(buffers, self._arrays()):
+        buffers = [self.device.staging(array.nbytes) for array in self.step.arrays]
+        for buffer, array in zip(buffers, self.step.arrays):
             if array.size:
                 struct = _copy_struct(buffer.ctypes.data, self.placement.address(array), array.nbytes)
                 deps = [call("cuGraphAddMemcpyNode", graph, deps, len(deps), struct, self.device.context)]

@@ -6,10 +6,8 @@ by memory needs. The kernel sees the indices of the launch that the user wrote.
 
 from __future__ import annotations
 
-import math
-
 from numgraph._compile.entry import UNTILED
-from numgraph._config import Dim3
+from numgraph._config import Dim3, launch_threads
 from numgraph._graph.arrays import Array, overlap
 from numgraph._plan.steps import Call, Entry
 from numgraph._plan.traits import needs_real_threads, traits_of
@@ -25,7 +23,7 @@ def tile_of(step: Entry) -> Dim3:
     if not isinstance(step, Call) or code is None or step.form.grid is None:
         return UNTILED
     config = step.config
-    threads = math.prod(config.grid) * config.threads
+    threads = launch_threads(config)
     axis = next((n for n in (1, 0) if config.grid[n] % _BLOCKS == 0), None)
     if threads < _LEAST_THREADS or axis is None or config.cluster or config.cooperative:
         return UNTILED

@@ -33,7 +33,7 @@ def plan(body: Body, settings: Settings, rename: ops.Rename = lambda array: arra
     planner.body(body)
     for storage in list(planner.live):
         planner.free(storage)
-    return bind(planner.out.block, settings, planner.written.keys() | settings.varying)
+    return bind(planner.out.block, settings, planner.written.keys())
 
 
 class Planner:
@@ -46,7 +46,7 @@ class Planner:
             self.written[array.storage.space][array.key] = array
         self._unseen_writes = any(item.op.barrier and not item.op.top_level for item in walk(*body.items))
         self._used = origins_in(*body.items)
-        self.out = Emitter(settings, set(self.written) | settings.varying)
+        self.out = Emitter(settings, set(self.written))
         #: What each loop index and element stands for, at this point of the plan.
         self.values: dict[Origin, Expr] = {}
         self.live: dict[Storage, None] = {}

@@ -118,6 +118,11 @@ class Host(Step):
     op: ops.Callback
     ready: Array | None
 
+    @property
+    def arrays(self) -> list[Array]:
+        """What the host needs to see: the operands, and then `ready`."""
+        return [*self.op.operands, *([] if self.ready is None else [self.ready])]
+
 
 @dataclass(eq=False)
 class Plain(Step):
@@ -189,8 +194,6 @@ class Settings:
     checked: bool = False
     #: For a batch: the parameters that differ between its points. `None` plans for a single point.
     swept: frozenset[str] | None = None
-    #: For a batch: memory that differs between points although no node writes it.
-    varying: frozenset[Storage] = frozenset()
     #: About how many nodes a loop's body is unrolled to. A pass of a while node costs some 4 µs.
     unroll: int = 100
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from typing import NamedTuple
 
 from numgraph._compile.code import Code
+from numgraph._config import launch_threads
 from numgraph._graph.arrays import Array, Storage
 from numgraph._plan.steps import Call, Conditional, Program, stride_of
 from numgraph._plan.traits import needs_real_threads
@@ -33,10 +33,6 @@ class Fit(NamedTuple):
         return array.storage in self.offsets
 
 
-def threads_of(step: Call) -> int:
-    return math.prod(step.config.grid) * step.config.threads
-
-
 def check_kernels(codes: Collection[Code]) -> None:
     for code in codes:
         if problem := needs_real_threads(code):
@@ -57,7 +53,7 @@ def fit(program: Program, users: Collection[Code], pinned: Collection[Storage], 
         array.storage
         for step in launches
         for array, _ in step.launch.arrays()
-        if not array.picks and array.storage.nbytes <= _BYTES_PER_THREAD * threads_of(step)
+        if not array.picks and array.storage.nbytes <= _BYTES_PER_THREAD * launch_threads(step.config)
     }.intersection(candidates)
     size = GATES_AT + 16 * -(-sum(isinstance(step, Conditional) for step in steps) // 4)
     offsets = {}
@@ -69,4 +65,4 @@ def fit(program: Program, users: Collection[Code], pinned: Collection[Storage], 
         elif storage in state:
             needed = sum(storage.nbytes for storage in state)
             raise Unfit(f"a point's state takes {needed:,} bytes, and a block has {room:,} of shared memory")
-    return Fit(offsets, size, max(map(threads_of, launches or calls), default=1))
+    return Fit(offsets, size, max((launch_threads(step.config) for step in launches or calls), default=1))

@@ -17,6 +17,7 @@ from numgraph._compile.code import Code, Options
 from numgraph._compile.form import stored_type
 from numgraph._compile.instructions import write_thread
 from numgraph._compile.ir import Module, Value, i32, i64
+from numgraph._config import launch_threads
 from numgraph._graph.arrays import Array
 from numgraph._plan.steps import (
     Block,
@@ -32,7 +33,7 @@ from numgraph._plan.steps import (
     Word,
 )
 from numgraph._plan.traits import traits_of
-from numgraph._resident.fit import GATES_AT, Fit, threads_of
+from numgraph._resident.fit import GATES_AT, Fit
 
 #: Up to so many threads for each real one are written out, so that their addresses are computed once.
 MOST_UNROLLED = 8
@@ -182,7 +183,7 @@ class Writer:
             f.store(value, f.offset(dst, at))
 
     def _launch(self, step: Call) -> None:
-        f, total = self.f, threads_of(step)
+        f, total = self.f, launch_threads(step.config)
         fragile = traits_of(step, self.fit.holds).fragile
         if total > MOST_UNROLLED * self.threads:
             with f.count(i32(total), self.rank, self.threads) as number:

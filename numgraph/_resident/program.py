@@ -9,7 +9,7 @@ import numpy as np
 
 from numgraph._compile.code import Code
 from numgraph._compile.form import Form
-from numgraph._config import MAX_THREADS, LaunchConfig
+from numgraph._config import MAX_THREADS, LaunchConfig, launch_threads
 from numgraph._errors import Line
 from numgraph._graph.arrays import Array, Storage
 from numgraph._graph.blueprint import Body
@@ -18,7 +18,7 @@ from numgraph._plan.arithmetic import Arithmetic
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import CELL_BYTES, Block, Call, Cell, Program, Settings, Word, stride_of
 from numgraph._plan.traits import traits_of
-from numgraph._resident.fit import Fit, Unfit, check_kernels, fit, threads_of
+from numgraph._resident.fit import Fit, Unfit, check_kernels, fit
 from numgraph._resident.kernel import MOST_UNROLLED, Writer
 from numgraph._run.device import Device
 
@@ -48,7 +48,9 @@ def candidate(body: Body, users: Collection[Code], pinned: Collection[Storage], 
     """Plan `body` for one block, or raise `Unfit`. `pinned` is the memory that the host reads or writes."""
     check_kernels(users)
     single = plan(body, Settings(checked=device.ordinal is None, unroll=_UNROLL))
-    if any(threads_of(step) > _MOST_LAUNCHED for step in single.block.walk() if isinstance(step, Call)):
+    if any(
+        launch_threads(step.config) > _MOST_LAUNCHED for step in single.block.walk() if isinstance(step, Call)
+    ):
         raise Unfit("a launch has too many threads for one block")
     return Candidate(single, fit(single, users, pinned, device.most_shared), users)
 

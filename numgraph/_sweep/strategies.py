@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import re
 from typing import NamedTuple
 
 from numgraph._compile.code import Code
 from numgraph._compile.entry import link_entry
 from numgraph._compile.kernel import plain_form
-from numgraph._config import MAX_GRID
+from numgraph._config import MAX_GRID, launch_threads
 from numgraph._errors import GraphError
 from numgraph._graph import ops
 from numgraph._graph.blueprint import walk
@@ -87,7 +86,7 @@ def _against_batch(recipe: Recipe, device: Device) -> str | None:
 
 def _largest_launch(recipe: Recipe) -> int:
     configs = [item.op.config for item in walk(*recipe.model.body.items) if isinstance(item.op, ops.Launch)]
-    return max((math.prod(config.grid) * config.threads for config in configs), default=1)
+    return max((launch_threads(config) for config in configs), default=1)
 
 
 def _slower_than_batch(chosen: Candidate, device: Device, points: int) -> str | None:
