@@ -18,14 +18,26 @@ from numgraph._compile.code import Options
 from numgraph._compile.form import Form, stored_type
 from numgraph._compile.instructions import write_thread
 from numgraph._compile.ir import Function, Module, Value, i32, i64
+from numgraph._compile.modulo import with_foldable_modulo
 from numgraph._compile.pieces import read_piece
 from numgraph._compile.rewrite import REGISTERS, thread_type, without_bounds_checks
 from numgraph._config import Dim3
 
-UNTILED = (1, 1, 1)
 _BOUND_NAMES = ("maxntidx", "minctasm", "cluster_max_blocks")
 #: No kernel can use so many registers that a block of this size would not launch.
 _ALWAYS_FITS = 256
+
+
+class Layout(NamedTuple):
+    """How real blocks stand for those of the user's launch."""
+
+    #: Each does the work of so many, along x, y and z. Then no written array may overlap another.
+    tile: Dim3 = (1, 1, 1)
+    #: Whether the entry takes a last word, which makes the blocks count down if it is not zero.
+    reversible: bool = False
+
+
+DIRECT = Layout()
 
 
 class Binary(NamedTuple):
@@ -49,24 +61,29 @@ def _below(f: Function, value: Value, limit: int) -> Value:
     return value
 
 
-def _launch(f: Function, form: Form, tile: Dim3) -> None:
+def _launch(f: Function, form: Form, layout: Layout) -> None:
     seen = {name: register(f, name) for name in REGISTERS}
     point = i64(0)
     if form.batched:
         depth = seen["nctaid.z"] = i32(form.grid[2]) if form.grid else f.args[0]
         point = f.convert("zext", f.op("udiv", seen["ctaid.z"], depth), "i64")
         seen["ctaid.z"] = f.op("urem", seen["ctaid.z"], depth)
-    for index, sizes in (("tid", form.block), ("ctaid", form.grid)):
-        for axis, size, count in zip("xyz", sizes or (), tile if index == "ctaid" else UNTILED):
-            seen[f"n{index}.{axis}"] = i32(size)
-            seen[f"{index}.{axis}"] = _below(f, seen[f"{index}.{axis}"], size // count)
-    for offsets in itertools.product(*map(range, tile)):
+    for axis, size in zip("xyz", form.block or ()):
+        seen[f"ntid.{axis}"], seen[f"tid.{axis}"] = i32(size), _below(f, seen[f"tid.{axis}"], size)
+    for axis, size, count in zip("xyz", form.grid or (), layout.tile):
+        block, real = seen[f"ctaid.{axis}"], size // count
+        if layout.reversible:
+            block = f.select(f.op("icmp ne", f.args[-1], 0), f.op("sub", i32(real - 1), block), block)
+        seen[f"nctaid.{axis}"], seen[f"ctaid.{axis}"] = i32(size), _below(f, block, real)
+    for offsets in itertools.product(*map(range, layout.tile)):
         blocks = {
             f"ctaid.{axis}": f.op("add nuw nsw", f.op("mul nuw nsw", seen[f"ctaid.{axis}"], count), offset)
-            for axis, count, offset in zip("xyz", tile, offsets)
+            for axis, count, offset in zip("xyz", layout.tile, offsets)
             if count > 1
         }
-        f.call("i32", "ng_thread", f.struct(list((seen | blocks).values())), point, *f.args)
+        f.call(
+            "i32", "ng_thread", f.struct(list((seen | blocks).values())), point, *f.args[: len(form.words)]
+        )
 
 
 def _control(f: Function, form: Form) -> None:
@@ -102,15 +119,16 @@ def annotate(f: Function, **properties: int) -> None:
     )
 
 
-def entry_module(form: Form, tile: Dim3 = UNTILED) -> str:
-    """With a `tile`, each block does the work of so many, and no written array overlaps another."""
+def entry_module(form: Form, layout: Layout = DIRECT) -> str:
     module = Module(toolkit.module_header())
     write_thread(module, "ng_thread", form)
-    f = module.function(symbol_of(form), "void", map(stored_type, form.words))
+    f = module.function(
+        symbol_of(form), "void", [*map(stored_type, form.words), *["i32"] * layout.reversible]
+    )
     if form.code is None:
         _control(f, form)
     else:
-        _launch(f, form, tile)
+        _launch(f, form, layout)
     f.ret()
     options = form.code.options if form.code else Options()
     bounds = dict(zip(_BOUND_NAMES, options.launch_bounds))
@@ -118,33 +136,35 @@ def entry_module(form: Form, tile: Dim3 = UNTILED) -> str:
     if threads > _ALWAYS_FITS and not bounds and not options.max_registers:
         bounds["maxntidx"] = threads
     annotate(f, **bounds)
-    if tile == UNTILED:
+    if layout.tile == DIRECT.tile:
         return str(module)
     return re.sub(rf'@"{f.name}"\(.*', lambda head: head[0].replace("i8* %", "i8* noalias %"), str(module))
 
 
-def link_entry(form: Form, arch: str, output: str, tile: Dim3 = UNTILED) -> linker.Output:
+def link_entry(form: Form, arch: str, output: str, layout: Layout = DIRECT) -> linker.Output:
     code = form.code
     if code is None:
         return linker.link("control step", [entry_module(form)], [], arch, Options(), output)
-    modules = [entry_module(form, tile), *map(without_bounds_checks, code.modules)]
+    modules = list(map(without_bounds_checks, code.modules))
+    if form.grid is not None:
+        modules = list(map(with_foldable_modulo, modules))
     pieces = list(code.links)
     if code.cooperative:
         pieces.append(read_piece(toolkit.device_runtime()))
-    return linker.link(code.name, modules, pieces, arch, code.options, output)
+    return linker.link(code.name, [entry_module(form, layout), *modules], pieces, arch, code.options, output)
 
 
-def _build(form: Form, arch: str, tile: Dim3) -> Binary:
-    cubin, log = link_entry(form, arch, "cubin", tile)
+def _build(form: Form, arch: str, layout: Layout) -> Binary:
+    cubin, log = link_entry(form, arch, "cubin", layout)
     return Binary(cubin, symbol_of(form), log)
 
 
 _remembered = functools.lru_cache(maxsize=512)(_build)
 
 
-def build_entry(form: Form, arch: str, tile: Dim3 = UNTILED) -> Binary:
+def build_entry(form: Form, arch: str, layout: Layout = DIRECT) -> Binary:
     # Remembering a form would keep its captured arrays alive, and hide an edited header.
     forget = form.code and (
         form.code.captured or any(p.kind == "cu" and not p.builtin for p in form.code.links)
     )
-    return (_build if forget else _remembered)(form, arch, tile)
+    return (_build if forget else _remembered)(form, arch, layout)

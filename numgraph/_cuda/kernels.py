@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
-from numgraph._compile.entry import UNTILED, Binary, build_entry
-from numgraph._config import Dim3, LaunchConfig
+from numgraph._compile.entry import DIRECT, Binary, Layout, build_entry
+from numgraph._config import LaunchConfig
 from numgraph._cuda.device import CudaDevice, Resource
 from numgraph._cuda.driver import call, cu
-from numgraph._cuda.tiling import tile_of
+from numgraph._cuda.tiling import layout_of
 from numgraph._plan.steps import Call, Entry, Gate, Step
 from numgraph._run.device import launch_error
 from numgraph._run.placement import Parameters, Placement
@@ -26,24 +27,39 @@ def _is_foreign(step: Step) -> bool:
     return isinstance(step, Call) and step.launch.code is None
 
 
-def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[Step, tuple[Resource, Dim3]]:
-    """Compile and load the entries of `steps`. Return each one's function, and its tile."""
-    tiles = {step: tile_of(step) for step in steps if isinstance(step, Entry) and not _is_foreign(step)}
-    distinct = {(id(step.form), tile): step for step, tile in tiles.items()}
+class Loaded(NamedTuple):
+    function: Resource | None = None
+    layout: Layout = DIRECT
+    #: Whether the blocks count down, as they do in every other launch that is reversible.
+    backwards: bool = False
+
+
+def load_functions(device: CudaDevice, steps: Iterable[Step], points: int) -> dict[Step, Loaded]:
+    """Compile and load the entries of `steps`, for launches that serve up to so many `points`."""
+    entries = [step for step in steps if isinstance(step, Entry) and not _is_foreign(step)]
+    # The passes of an unrolled loop share their words.
+    twins = {(id(step.form), id(step.words)): step for step in entries}
+    found = {key: layout_of(step, points) for key, step in twins.items()}
+    layouts = {step: found[id(step.form), id(step.words)] for step in entries}
+    distinct = {(id(step.form), layout): step for step, layout in layouts.items()}
 
     def build(step: Entry) -> Binary:
-        return build_entry(step.form, device.link_arch, tiles[step])
+        return build_entry(step.form, device.link_arch, layouts[step])
 
     if len(distinct) > 2:
         with ThreadPoolExecutor(min(len(distinct), os.cpu_count() or 1)) as pool:
             binaries = list(pool.map(build, distinct.values()))
     else:
         binaries = list(map(build, distinct.values()))
-    loaded = {
+    functions = {
         key: device.function(binary, step.form.code.options.carveout if step.form.code else None)
         for (key, step), binary in zip(distinct.items(), binaries)
     }
-    return {step: (loaded[id(step.form), tile], tile) for step, tile in tiles.items()}
+    turns = itertools.cycle((False, True))
+    return {
+        step: Loaded(functions[id(step.form), layout], layout, layout.reversible and next(turns))
+        for step, layout in layouts.items()
+    }
 
 
 def function_attribute(function: Any, name: str, value: int | None = None) -> int:
@@ -63,11 +79,11 @@ class KernelNode:
         self,
         step: Entry,
         device: CudaDevice,
-        functions: Mapping[Step, tuple[Resource, Dim3]],
+        functions: Mapping[Step, Loaded],
         checked: set[Any],
     ) -> None:
         self.step = step
-        self.loaded, self._tile = functions.get(step, (None, UNTILED))
+        self.loaded, self._layout, self._backwards = functions.get(step, Loaded())
         if isinstance(step, Call) and self.loaded is None:
             self.function = call("cuKernelGetFunction", step.launch.given.kernel.handle)
         else:
@@ -110,11 +126,13 @@ class KernelNode:
                 raise launch_error(step, problem)
 
     def pack(self, placement: Placement, gates: Mapping[Gate, int]) -> None:
-        self.parameters = Parameters(self.step.words, placement, gates, placement.cells, placement.points)
+        direction = [self._backwards.to_bytes(4, "little")] * self._layout.reversible
+        words = [*self.step.words, *direction]
+        self.parameters = Parameters(words, placement, gates, placement.cells, placement.points)
         struct = self.struct = cu.CUDA_KERNEL_NODE_PARAMS()
         struct.func, struct.sharedMemBytes = self.function, self.config.shared_memory
         struct.gridDimX, struct.gridDimY, struct.gridDimZ = map(
-            operator.floordiv, self.config.grid, self._tile
+            operator.floordiv, self.config.grid, self._layout.tile
         )
         struct.blockDimX, struct.blockDimY, struct.blockDimZ = self.config.block
         struct.kernelParams = self.parameters.address

@@ -9,7 +9,7 @@ from numgraph._cuda.device import CudaDevice, Resource
 from numgraph._cuda.driver import call
 from numgraph._cuda.kernels import function_attribute
 from numgraph._cuda.stream import CudaStream
-from numgraph._cuda.tiling import tile_of
+from numgraph._cuda.tiling import layout_of
 from numgraph._plan.steps import Call
 
 _WARP = 32
@@ -41,7 +41,7 @@ def resources(device: CudaDevice, step: Call) -> dict[str, float]:
         if code is None:
             function = call("cuKernelGetFunction", step.launch.given.kernel.handle)
         else:
-            binary = build_entry(step.form, device.link_arch, tile_of(step))
+            binary = build_entry(step.form, device.link_arch, layout_of(step))
             loaded = device.function(binary, code.options.carveout)
             function = loaded.handle
             found["spill_bytes"] = float(sum(map(int, re.findall(r"(\d+) bytes spill stores", binary.log))))

@@ -1,44 +1,51 @@
-"""Lets each real block of a very large launch do the work of several.
+"""Lays out the blocks of a large launch to suit the memory. The kernel sees the launch that the user wrote.
 
-A thread then has the loads of several cells in flight at once, which is what a kernel that is bound
-by memory needs. The kernel sees the indices of the launch that the user wrote.
+A real block that does the work of several has the loads of several cells in flight at once. And a launch
+that starts where the one before it ended finds that part of the arrays still in the cache.
 """
 
 from __future__ import annotations
 
-from numgraph._compile.entry import UNTILED
+from numgraph._compile.entry import DIRECT, Layout
 from numgraph._config import Dim3, launch_threads
 from numgraph._graph.arrays import Array, overlap
 from numgraph._plan.steps import Call, Entry
 from numgraph._plan.traits import needs_real_threads, traits_of
 
-_BLOCKS = 2
-#: Enough that every multiprocessor still gets several rounds of blocks.
-_LEAST_THREADS = 2**22
+#: The threads of one point from which its arrays may exceed the cache.
+_LEAST_REVERSED = 2**20
+#: From so many threads, a quarter of one point's blocks, or half of a batch's, still fill the GPU.
+_LEAST_QUARTERED, _LEAST_HALVED = 2**22, 2**19
 
 
-def tile_of(step: Entry) -> Dim3:
-    """Return how many of the launch's blocks each real one stands for, along x, y and z."""
-    code = step.form.code
-    if not isinstance(step, Call) or code is None or step.form.grid is None:
-        return UNTILED
-    config = step.config
-    threads = launch_threads(config)
-    axis = next((n for n in (1, 0) if config.grid[n] % _BLOCKS == 0), None)
-    if threads < _LEAST_THREADS or axis is None or config.cluster or config.cooperative:
-        return UNTILED
-    if (
-        step.launch.barrier
-        or code.options.max_registers
-        or code.options.launch_bounds
-        or needs_real_threads(code)
-    ):
-        return UNTILED
+def _tile(step: Call, points: int) -> Dim3:
+    code, threads = step.form.code, launch_threads(step.config)
+    assert code is not None
+    if code.options.max_registers or code.options.launch_bounds:
+        return DIRECT.tile
     # The entry promises the compiler that no array that is written overlaps another.
     arrays = [word for word in step.words if isinstance(word, Array)]
     for array, written in step.launch.arrays():
         if written and sum(overlap(array, other) for other in arrays) > 1:
-            return UNTILED
-    if any(traits_of(step, lambda array: 2 * array.size > threads)):
-        return UNTILED
-    return (1, _BLOCKS, 1) if axis else (_BLOCKS, 1, 1)
+            return DIRECT.tile
+    x, y = (2 - blocks % 2 for blocks in step.config.grid[:2])
+    if threads >= _LEAST_QUARTERED:
+        return x, y, 1
+    return (x, y if x == 1 else 1, 1) if points > 1 else DIRECT.tile
+
+
+def layout_of(step: Entry, points: int = 1) -> Layout:
+    code = step.form.code
+    if not isinstance(step, Call) or code is None or step.form.grid is None:
+        return DIRECT
+    config = step.config
+    threads = launch_threads(config)
+    if threads * points < _LEAST_HALVED or config.cluster or config.cooperative:
+        return DIRECT
+    if step.launch.barrier or needs_real_threads(code):
+        return DIRECT
+    traits = traits_of(step, lambda array: 2 * array.size > threads)
+    # In a loop, a thread could wait for an earlier block.
+    if traits.loops:
+        return DIRECT
+    return Layout(DIRECT.tile if traits.fragile else _tile(step, points), threads >= _LEAST_REVERSED)
