@@ -8,6 +8,9 @@ from numba import cuda, float32
 
 import numgraph as ng
 from kernels import gray_scott, ising
+from numgraph._plan.planner import plan
+from numgraph._plan.steps import Settings
+from numgraph._plan.traits import traits_of
 
 FIRST = np.random.default_rng(0).random(777, np.float32)
 
@@ -65,6 +68,26 @@ def test_products_that_are_computed_twice_round_as_in_a_plain_launch(device):
             reads_again[4, 256](u, v, a, b, weight)
             u, v, a, b = a, b, u, v
     assert_same_as_update(g, {"weight": np.linspace(0.1, 0.5, 9)}, ["u", "v"], device)
+
+
+@cuda.jit
+def reads_again_in_a_branch(u, out, weight):
+    i = cuda.grid(1)
+    if i < u.size:
+        out[i] = u[i] * u[i - 1] - weight
+        if weight > 0:
+            out[i] = u[i] * u[i - 1] + u[i - 2]
+
+
+@pytest.mark.parametrize("fragile", [True, False])
+def test_only_arithmetic_on_a_value_read_after_a_store_is_hidden_from_the_optimizer(fragile):
+    with ng.Graph() as g:
+        if fragile:
+            reads_again_in_a_branch[4, 256](g.array(FIRST), g.array(FIRST), np.float32(1))
+        else:
+            ising.advance(g.zeros((8, 8), np.int8), g.random_states(32, 1), 2.0)
+    step = plan(g._blueprint().body, Settings()).block.steps[0]
+    assert traits_of(step, lambda array: True).fragile == fragile
 
 
 def test_random_states_atomics_and_nested_loops(device):

@@ -2,8 +2,8 @@
 
 The compiler fuses a product with the addition that uses it, and its choice depends on where the
 product is computed and how often it is used. So a kernel is fragile if new surroundings could move or
-merge a product: one that is the same at every step, such as `dt * alpha`, or one whose operand is
-read again after a store, which only a plain launch must assume to have changed it.
+merge a product: one that is the same at every step, such as `dt * alpha`, or one in a kernel that
+computes with a value read after a store, which only a plain launch must assume to have changed it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from numgraph._graph.arrays import Array
 from numgraph._plan.steps import Call
 
 _NAME = r'%(?:"[^"]*"|[\w.$-]+)'
+_FLOAT = r"\b(float|double)\b"
 _NEEDS_REAL_THREADS = {
     r"nvvm\.barrier|cudaCG": "has barriers of its own",
     r"addrspace\(3\)": "has shared memory of its own",
@@ -41,7 +42,15 @@ def needs_real_threads(code: Code) -> str | None:
         return "links other code, which would see the real thread indices"
     if code.options.debug or not (code.options.lto and code.options.opt):
         return "is compiled for debugging, or without optimization"
-    return next((problem for pattern, problem in _NEEDS_REAL_THREADS.items() if code.mentions(pattern)), None)
+    return _tie(code.modules)
+
+
+@functools.lru_cache(maxsize=256)
+def _tie(modules: tuple[str, ...]) -> str | None:
+    text = "\n".join(modules)
+    return next(
+        (problem for pattern, problem in _NEEDS_REAL_THREADS.items() if re.search(pattern, text)), None
+    )
 
 
 def traits_of(step: Call, is_state: Callable[[Array], bool]) -> Traits:
@@ -68,7 +77,7 @@ def _traits(
 ) -> Traits:
     with hostir.lock:
         module = probe(modules, symbol, parameters, captured)
-        text = str(module.get_function("probe"))
+        text = _in_order_of_execution(str(module.get_function("probe")))
     changing = {f"%a{position}" for position in state}
     defined = {f"%a{position}" for position in range(len(re.findall(r"%a\d+", text.partition("{\n")[0])))}
     products = invariant = loops = False
@@ -83,7 +92,33 @@ def _traits(
         defined.add(name)
         if depends:
             changing.add(name)
-        if opcode == "fmul" or (opcode == "call" and re.search(r"\b(float|double)\b", rest)):
+        if opcode == "fmul" or (opcode == "call" and re.search(_FLOAT, rest)):
             products, invariant = True, invariant or not depends
-    reads_again = loops or "= load " in text.partition("  store ")[2]
-    return Traits(invariant or (products and reads_again), loops)
+    return Traits(invariant or (products and (loops or _computes_after_a_store(text))), loops)
+
+
+def _in_order_of_execution(function: str) -> str:
+    """Put each block after all that can run before it, loops aside. LLVM lists them in any order."""
+    head, _, body = function.partition("{\n")
+    blocks = {"%" + block.partition(":")[0]: block for block in body.split("\n\n")}
+    ordered: list[str] = []
+    waiting = [(next(iter(blocks)), "")]
+    while waiting:
+        label, finished = waiting.pop()
+        if finished:
+            ordered.append(finished)
+        elif block := blocks.pop(label, ""):
+            waiting += [(label, block), *((after, "") for after in re.findall(rf"label ({_NAME})", block))]
+    return "\n".join([head + "{", *reversed(ordered), *blocks.values()])
+
+
+def _computes_after_a_store(text: str) -> bool:
+    """Whether a value that is read after a store reaches floating-point arithmetic or a branch."""
+    stored, late = False, set[str]()
+    for name, opcode, rest in re.findall(rf"^\s+(?:({_NAME}) = )?(?:tail )?(\w+)(.*)", text, re.M):
+        if not late.isdisjoint(re.findall(_NAME, rest)) or (stored and opcode == "load"):
+            if re.search(_FLOAT, rest) or opcode in ("br", "switch", "select"):
+                return True
+            late.add(name)
+        stored |= opcode in ("store", "atomicrmw", "cmpxchg") or (opcode == "call" and "atomic" in rest)
+    return False

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from numgraph._compile.code import Code
 from numgraph._config import launch_threads
 from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.ops import Launch
 from numgraph._plan.steps import Call, Conditional, Program, stride_of
 from numgraph._plan.traits import needs_real_threads
 
@@ -41,6 +42,21 @@ def check_kernels(codes: Collection[Code]) -> None:
         raise Unfit("some of its kernels use fastmath and others do not")
 
 
+def state_of(launches: Iterable[Launch], pinned: Collection[Storage], room: int) -> set[Storage]:
+    """Return the memory that must be in shared memory, or raise `Unfit` if `room` bytes cannot hold it."""
+    state = {
+        array.storage
+        for launch in launches
+        for array, _ in launch.arrays()
+        if not array.picks and array.storage.nbytes <= _BYTES_PER_THREAD * launch_threads(launch.config)
+    }
+    state = {storage for storage in state if storage.kind != "owned" and storage not in pinned}
+    if sum(map(stride_of, state)) > room:
+        needed = sum(storage.nbytes for storage in state)
+        raise Unfit(f"a point's state takes {needed:,} bytes, and a block has room for {room:,}")
+    return state
+
+
 def fit(program: Program, users: Collection[Code], pinned: Collection[Storage], room: int) -> Fit:
     """Place the arrays in `room` bytes. `pinned` are those that the host reads or writes."""
     steps = list(program.block.walk())
@@ -49,20 +65,11 @@ def fit(program: Program, users: Collection[Code], pinned: Collection[Storage], 
         raise Unfit(f"it has {len(steps)} steps, which is too long for one kernel")
     launches = [step for step in calls if step.form.code in users]
     candidates = [s for s in program.storages if s.kind != "owned" and s not in (*pinned, program.status)]
-    state = {
-        array.storage
-        for step in launches
-        for array, _ in step.launch.arrays()
-        if not array.picks and array.storage.nbytes <= _BYTES_PER_THREAD * launch_threads(step.config)
-    }.intersection(candidates)
     size = GATES_AT + 16 * -(-sum(isinstance(step, Conditional) for step in steps) // 4)
+    state = state_of((step.launch for step in launches), pinned, room - size)
     offsets = {}
     for storage in sorted(candidates, key=lambda storage: (storage not in state, storage.nbytes)):
         # Large snapshots stay in device memory, which leaves room for more points on each multiprocessor.
-        wanted = storage in state or storage.nbytes <= room // 16
-        if wanted and size + stride_of(storage) <= room:
+        if storage in state or (storage.nbytes <= room // 16 and size + stride_of(storage) <= room):
             offsets[storage], size = size, size + stride_of(storage)
-        elif storage in state:
-            needed = sum(storage.nbytes for storage in state)
-            raise Unfit(f"a point's state takes {needed:,} bytes, and a block has {room:,} of shared memory")
     return Fit(offsets, size, max((launch_threads(step.config) for step in launches or calls), default=1))

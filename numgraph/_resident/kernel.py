@@ -88,7 +88,7 @@ class Writer:
             str(int.from_bytes(word, "little", signed=True) if isinstance(word, bytes) else 0),
         )
 
-    def code(self) -> Code:
+    def code(self, launch_bounds: tuple[int, ...]) -> Code:
         types = tuple(stored_type(kind) for kind, _ in self.parameters.values())
         shared = f'@"{rewrite.PREFIX}_state"'
         self.module.parts.append(f"{shared} = external addrspace(3) global [0 x i8], align 128")
@@ -116,7 +116,9 @@ class Writer:
             name="resident_" + "_".join(dict.fromkeys(code.name for code in codes if code in self.users)),
             argument_names=(),
             signature=(),
-            options=Options(fastmath=any(code.options.fastmath for code in codes)),
+            options=Options(
+                fastmath=any(code.options.fastmath for code in codes), launch_bounds=launch_bounds
+            ),
             modules=(text.replace(rewrite.PREFIX, symbol), *modules),
             symbol=symbol,
             parameters=types,

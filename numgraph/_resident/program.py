@@ -12,13 +12,13 @@ from numgraph._compile.form import Form
 from numgraph._config import MAX_THREADS, LaunchConfig, launch_threads
 from numgraph._errors import Line
 from numgraph._graph.arrays import Array, Storage
-from numgraph._graph.blueprint import Body
+from numgraph._graph.blueprint import Body, walk
 from numgraph._graph.ops import Given, Launch
 from numgraph._plan.arithmetic import Arithmetic
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import CELL_BYTES, Block, Call, Cell, Program, Settings, Word, stride_of
 from numgraph._plan.traits import traits_of
-from numgraph._resident.fit import Fit, Unfit, check_kernels, fit
+from numgraph._resident.fit import Fit, Unfit, check_kernels, fit, state_of
 from numgraph._resident.kernel import MOST_UNROLLED, Writer
 from numgraph._run.device import Device
 
@@ -47,6 +47,10 @@ class Candidate(NamedTuple):
 def candidate(body: Body, users: Collection[Code], pinned: Collection[Storage], device: Device) -> Candidate:
     """Plan `body` for one block, or raise `Unfit`. `pinned` is the memory that the host reads or writes."""
     check_kernels(users)
+    # Most graphs that do not fit are refused here, before the cost of planning.
+    state_of(
+        (item.op for item in walk(*body.items) if isinstance(item.op, Launch)), pinned, device.most_shared
+    )
     single = plan(body, Settings(checked=device.ordinal is None, unroll=_UNROLL))
     if any(
         launch_threads(step.config) > _MOST_LAUNCHED for step in single.block.walk() if isinstance(step, Call)
@@ -71,7 +75,10 @@ def resident_program(chosen: Candidate, swept: frozenset[str], device: Device) -
     writer = Writer(single, chosen.fit, threads, chosen.users, on_gpu)
     if len(writer.parameters) > _MOST_PARAMETERS:
         raise Unfit(f"it has {len(writer.parameters)} operands, which is too many for one kernel")
-    code, config = writer.code(), LaunchConfig(1, threads, shared_memory=chosen.fit.nbytes)
+    # Left alone, the compiler spends on addresses the registers that a second block would need.
+    paired = 2 * threads <= MAX_THREADS and 2 * chosen.fit.nbytes <= device.most_shared
+    code = writer.code((threads, 2) if paired else ())
+    config = LaunchConfig(1, threads, shared_memory=chosen.fit.nbytes)
 
     block, entry = Block(), Arithmetic()
     storages = [s for s in single.storages if s not in chosen.fit.offsets]
