@@ -1,9 +1,11 @@
 """What keeping a point's state in shared memory gains, and whether "auto" picks well."""
 
+import functools
+
 import numpy as np
 import pytest
 from numba import cuda, float32
-from timing import median_seconds, shown
+from timing import medians_in_turn, shown
 
 import numgraph as ng
 from kernels import gray_scott, ising
@@ -65,19 +67,17 @@ def test_auto_against_each_strategy(note, size, counts):
     """Each figure is a whole call of `ng.sweep`, once its kernels are compiled."""
     graph = gray_scott.build(size, 2000)
     for count in counts:
-        points, times, results = {"feed": np.linspace(0.02, 0.06, count)}, {}, {}
+        points, runs, results = {"feed": np.linspace(0.02, 0.06, count)}, {}, {}
         # With more points than its eight streams, "update" is far behind, and slow to measure.
         for strategy in ("auto", "resident", "batch", *["update"] * (count <= 32)):
-
-            def run():
-                return ng.sweep(graph, points, ["v"], strategy=strategy, progress=False)
-
+            run = functools.partial(ng.sweep, graph, points, ["v"], strategy=strategy, progress=False)
             try:
                 results[strategy] = run()
             except ng.GraphError:
                 continue
-            times[strategy] = median_seconds(run, 3)
+            runs[strategy] = run
             np.testing.assert_array_equal(results[strategy].v, results["auto"].v)
+        times = medians_in_turn(runs, 3 if count * size**2 > 5 * 10**6 else 9)
         best = min(seconds for strategy, seconds in times.items() if strategy != "auto")
         listed = ", ".join(f"{strategy} {shown(seconds)}" for strategy, seconds in times.items())
         note(

@@ -1,12 +1,12 @@
 """The tuner beside an exhaustive search of block shapes, for three kernels of the gallery."""
 
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from timing import medians_in_turn
 
 import numgraph as ng
 from kernels import cavity, gray_scott, wave
@@ -52,14 +52,9 @@ def flow(block, n=384):
 
 
 def medians(sims, rounds):
-    """Time the executables in turn, so that a drift of the clock rate meets them all."""
-    times = {name: [] for name in sims}
-    for _ in range(rounds + 1):
-        for name, sim in sims.items():
-            began = time.perf_counter()
-            sim.run()
-            times[name].append(time.perf_counter() - began)
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+    for sim in sims.values():
+        sim.run()
+    return medians_in_turn({name: sim.run for name, sim in sims.items()}, rounds)
 
 
 def exhaustive(model):

@@ -13,6 +13,14 @@ def median_seconds(function, rounds):
     return statistics.median(times)
 
 
+def medians_in_turn(functions, rounds):
+    """Time the functions in turn, so that a drift of the clock rate meets them all."""
+    times = [
+        {name: median_seconds(function, 1) for name, function in functions.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(row[name] for row in times) for name in functions}
+
+
 def shown(seconds):
     if seconds >= 1:
         return f"{seconds:.3g} s"

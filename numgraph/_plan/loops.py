@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from numgraph._graph import ops
-from numgraph._graph.blueprint import Body, Item, bodies_of
+from numgraph._graph.blueprint import Body, Item, bodies_of, origins_in
 from numgraph._graph.expr import BOOL, INT, Expr, constant, promote
 from numgraph._plan import memory
 from numgraph._plan.emitter import load
@@ -48,6 +49,19 @@ def _cost(body: Body, budget: int) -> int:
     return total
 
 
+def launches_in(body: Body) -> float:
+    """Return the most nodes that one run of `body` can start: infinity if a loop's length is not fixed."""
+    total = 0.0
+    for item in body.items:
+        inner = sum(map(launches_in, bodies_of(item)))
+        if isinstance(item.op, ops.Loop):
+            length = _fixed_length(item.op)
+            total += math.inf if length is None else length and length * inner
+        else:
+            total += inner or 1
+    return total
+
+
 class LoopPlan:
     def __init__(self, planner: Planner, item: Item) -> None:
         assert isinstance(item.op, ops.Loop)
@@ -67,6 +81,9 @@ class LoopPlan:
         #: How many passes were done before the present repeat of the body. Only a while node needs it.
         self.done = self.out.scratch((), INT)
         self.counting = False
+        self.used = origins_in(*self.body.items).union(
+            self.op.until.origins if self.op.until is not None else ()
+        )
 
     @staticmethod
     def _strong(value: Expr) -> Expr:
@@ -81,16 +98,20 @@ class LoopPlan:
 
     def _pass(self, offset: int, turn: int | None = None) -> Expr | None:
         """Plan one pass, `offset` after those that are counted. Return its `until` condition."""
+        assert self.op.index is not None
+        if self.op.index.data in self.used:
+            self.planner.values[self.op.index.data] = self._index(offset)
+        with self.planner.turned(self.rotation, offset if turn is None else turn):
+            self.planner.body(self.body)
+        return None if self.op.until is None else self.planner.lower(self.op.until)
+
+    def _index(self, offset: int) -> Expr:
         index = load(self.done) + _integer(offset) if self.counting else _integer(offset)
         if self.step.op != "const" or self.step.data != 1:
             index = index * self.step
         if self.start.op != "const" or self.start.data != 0:
             index = index + self.start
-        assert self.op.index is not None
-        self.planner.values[self.op.index.data] = Expr("index", (index,), INT, True)
-        with self.planner.turned(self.rotation, offset if turn is None else turn):
-            self.planner.body(self.body)
-        return None if self.op.until is None else self.planner.lower(self.op.until)
+        return Expr("index", (index,), INT, True)
 
     def _move_home(self, passes: int) -> None:
         for a, b in self.rotation.swaps(passes):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
 from numgraph._compile.code import Code
 from numgraph._compile.entry import link_entry
 from numgraph._compile.kernel import plain_form
-from numgraph._config import MAX_GRID, launch_threads
+from numgraph._config import MAX_GRID, MAX_THREADS, launch_threads
 from numgraph._errors import GraphError
 from numgraph._graph import ops
 from numgraph._graph.blueprint import walk
+from numgraph._plan.loops import launches_in
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Program, Settings, stride_of
 from numgraph._resident.fit import Unfit
+from numgraph._resident.kernel import MOST_UNROLLED
 from numgraph._resident.program import Candidate, candidate, resident_program
 from numgraph._run.device import Device
 from numgraph._sweep.recipe import Recipe
@@ -33,9 +36,13 @@ _BUSY_UNROLL = 24
 #: Bytes of results in a resident chunk, and the most in any chunk.
 _USUALLY_STAGED, _MOST_STAGED = 2**22, 2**28
 _MOST_CPU_POINTS = 256
-#: For the choice between "resident" and "batch", in microseconds for a five-point stencil on an H200:
+#: For the choice between "resident" and "batch", in microseconds for a five-point stencil on Hopper:
 #: a launch in a graph, and one thread's share of a multiprocessor under each.
 _LAUNCH_TIME, _RESIDENT_THREAD_TIME, _BATCH_THREAD_TIME = 1.3, 0.00024, 0.00056
+#: The same share where a resident kernel loops over the threads, and so computes their addresses anew.
+_LOOPED_THREAD_TIME = 0.0005
+#: Planning and instantiating a node takes as long as so many passes of a while node. And the least unrolling.
+_PASSES_PER_NODE, _LEAST_UNROLL = 32, 8
 
 
 class Choice(NamedTuple):
@@ -93,7 +100,8 @@ def _slower_than_batch(chosen: Candidate, device: Device, points: int) -> str | 
     threads, processors = chosen.fit.threads, device.processors
     # A thread with a loop may run for so long that launches cost nothing beside it.
     launch = 0 if chosen.loops else _LAUNCH_TIME
-    resident = -(-points // processors) * threads * _RESIDENT_THREAD_TIME
+    each = _LOOPED_THREAD_TIME if threads > MOST_UNROLLED * MAX_THREADS else _RESIDENT_THREAD_TIME
+    resident = -(-points // processors) * threads * each
     batch = launch + max(points * threads / processors, min(threads, 256)) * _BATCH_THREAD_TIME
     return f"{points} points in a block each would leave most of the GPU idle" if resident > batch else None
 
@@ -108,6 +116,16 @@ def _resident(recipe: Recipe, device: Device, specialize: bool, points: int | No
     if points is not None and (problem := _slower_than_batch(chosen, device, points)):
         raise Unfit(problem)
     return resident_program(chosen, recipe.swept, device)
+
+
+def _unroll(recipe: Recipe, batched: bool, points: int | None) -> int:
+    """Weigh the passes of while nodes against the nodes to build, if the sweep runs only once."""
+    chunks = (points or 1) * _largest_launch(recipe) / (2 * _BUSY_THREADS)
+    most = _BUSY_UNROLL if batched and chunks >= 1 else Settings.unroll
+    if points is None:
+        return most
+    rounds = max(1, min(chunks, points) if batched else points / _LANES["update"])
+    return int(max(_LEAST_UNROLL, min(most, math.sqrt(rounds * launches_in(recipe.body) / _PASSES_PER_NODE))))
 
 
 def choose(
@@ -129,8 +147,7 @@ def choose(
             raise GraphError(f"strategy {wanted!r} cannot serve this graph: {problem}. Use strategy='auto'.")
         strategy, reason = "update", f"neither 'resident' nor 'batch': {problem}"
     batched = strategy == "batch"
-    busy = batched and (points or 1) * _largest_launch(recipe) >= 2 * _BUSY_THREADS
-    unroll = unroll or (_BUSY_UNROLL if busy else Settings.unroll)
+    unroll = unroll or _unroll(recipe, batched, points)
     settings = Settings(specialize, device.ordinal is None, recipe.swept if batched else None, unroll=unroll)
     return Choice(strategy, reason), plan(recipe.body, settings)
 
