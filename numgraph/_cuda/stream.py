@@ -26,11 +26,16 @@ class CudaStream:
             untimed = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             self._event = Resource(device, call("cuEventCreate", untimed), "cuEventDestroy")
         self.handle = self._stream.handle
+        #: CUDA does not promise to have read even pageable memory when an asynchronous copy returns.
+        self._sources: list[np.ndarray] = []
 
     def upload(self, address: int, data: np.ndarray) -> None:
         if data.size:
             with self.device:
+                if self._sources and not cu.cuStreamQuery(self.handle)[0]:
+                    self._sources.clear()
                 call("cuMemcpyAsync", address, data.ctypes.data, data.nbytes, self.handle)
+            self._sources.append(data)
 
     def download(self, data: np.ndarray, address: int) -> None:
         if data.size:
@@ -62,6 +67,7 @@ class CudaStream:
             while (code := cu.cuStreamQuery(self.handle)[0]) == NOT_READY:
                 if time.perf_counter() > patience:
                     time.sleep(_PAUSE)
+        self._sources.clear()
         if code:
             raise error_for(code, "the run")
 
