@@ -217,7 +217,7 @@ def late(a, t):
 
 def test_the_winner_is_checked_again_on_longer_loops(monkeypatch):
     monkeypatch.setattr(Judge, "calibrate", lambda self, budget: setattr(self, "passes", 4))
-    monkeypatch.setattr("numgraph._tune.search._FINAL_SECONDS", 100)
+    monkeypatch.setattr("numgraph._tune.playoff._FINAL_SECONDS", 100)
     g = ng.Graph()
     a = g.array(FIRST, name="a")
     for t in g.loop(8):

@@ -120,7 +120,8 @@ def test_a_sweep_takes_strategy_batch_and_streams(device):
 
 
 @pytest.mark.gpu
-def test_every_setting_runs_on_the_gpu():
+def test_every_setting_runs_on_the_gpu(monkeypatch):
+    monkeypatch.setattr("numgraph._tune.subject.Subject.least_seconds", 0.002)
     cluster = {"cluster": 2} if cuda.get_current_device().compute_capability >= (9, 0) else {}
     g = diamond(10**9, **cluster)
     trials = ng.tune(g, device="cuda", budget=120, progress=False).trials

@@ -42,6 +42,11 @@ def arguments_of(choice: Choice) -> dict[str, Any]:
     return {knob.name: value for knob, value in choice.items() if knob.setting == "argument"}
 
 
+def graph_key(choice: Choice) -> Any:
+    """Return what is equal for choices that start from one graph. An argument need not be hashable."""
+    return frozenset((name, id(value)) for name, value in arguments_of(choice).items())
+
+
 def fingerprint(body: Body) -> str:
     """Identify a graph by its nodes, code, launches and shapes, but not by contents or scalars."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from numgraph._version import __version__
 
 #: A trial takes up to so many samples, and stops at 3 once it has run for so many seconds.
 _SAMPLES, _PATIENCE = 7, 0.15
+#: A race has at least 3 turns. It has 7 if there is time, and up to 45 while its leaders are close.
+_TURNS, _MOST_TURNS = 7, 45
 #: A candidate that takes so many times as long as the best is given up early.
 _HOPELESS = 1.5
 _FIRST_PASSES, _MOST_PASSES = 4, 2**17
@@ -42,6 +45,31 @@ def clearly_faster(candidate: Sequence[float], untuned: Sequence[float]) -> bool
     return bool(apart and statistics.median(untuned) > LEAST_GAIN * statistics.median(candidate))
 
 
+def ahead(candidate: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether a gain, however small, is real. The samples are in pairs, so a drift of the clock cancels."""
+    ratios = np.divide(other, candidate)
+    # A sign test, at two and a half standard deviations.
+    steady = np.count_nonzero(ratios > 1.003) >= len(ratios) / 2 + 1.25 * math.sqrt(len(ratios))
+    return bool(steady) or clearly_faster(candidate, other)
+
+
+def _in_turn(runs: Sequence[Run], seconds: float) -> list[list[float]]:
+    """Time the runs one after another, until one is ahead of all the others or the time is up."""
+    samples: list[list[float]] = [[] for _ in runs]
+    began = time.perf_counter()
+    for turn in range(_MOST_TURNS if runs else 0):
+        spent = time.perf_counter() - began
+        if turn >= 3 and spent > seconds:
+            break
+        if turn >= _TURNS:
+            leader, *others = sorted(samples, key=statistics.median)
+            if spent > 4 * _PATIENCE or all(clearly_faster(leader, other) for other in others):
+                break
+        for n in sorted(range(len(runs)), reverse=turn % 2 == 1):
+            samples[n].append(runs[n].time())
+    return samples
+
+
 class Judge:
     def __init__(self, subject: Subject, tolerance: Tolerance) -> None:
         self.subject, self.tolerance = subject, tolerance
@@ -55,14 +83,14 @@ class Judge:
 
     def remembered(self, what: Any, choices: Sequence[Choice], find: Callable[[], Any]) -> tuple[Any, bool]:
         """Return what `find` returns, as JSON gives it back, and whether it came from the cache."""
-        parts = [repr((what, encode(choice), self.subject.identity(choice))) for choice in choices]
+        parts = [repr((encode(choice), self.subject.identity(choice))) for choice in choices]
         found = []
 
         def build() -> bytes:
             found.append(json.dumps(find()).encode())
             return found[0]
 
-        key = cache.key_of("tuning", self._context, *parts)
+        key = cache.key_of("tuning", self._context, repr(what), *parts)
         try:
             return json.loads(cache.fetch(key, build) if self.subject.cacheable else build()), not found
         except _NotKept as result:
@@ -107,12 +135,16 @@ class Judge:
             self._references = {passes: first}
         return self._references[passes]
 
-    def trial(self, choice: Choice, best: float) -> Trial:
-        """Try a candidate. `best` is the time to beat. A failure of the untuned graph is raised."""
+    def trial(self, choice: Choice, best: float, first: Callable[[], None] = lambda: None) -> Trial:
+        """Try a candidate. A failure of the untuned graph is raised.
+
+        `best` is the time to beat. `first` is called, as part of the trial's cost, unless it is cached.
+        """
 
         def find() -> dict[str, Any]:
             reference = self._reference(self.passes)
             began = time.perf_counter()
+            first()
             try:
                 trial = self._measure(choice, reference, best)
             except (Error, ValueError) as error:
@@ -156,37 +188,40 @@ class Judge:
             samples.append(run.time())
         return Trial(choice, "ok", "", tuple(samples), setup)
 
-    def final_passes(self, untuned: Trial, seconds: float) -> int | None:
-        """Return the longest loops with which the untuned graph runs for at most `seconds`."""
+    def passes_for(self, trial: Trial, seconds: float) -> int | None:
+        """Return the longest loops with which a candidate runs for at most `seconds`, or those of trials."""
         if self.passes is None:
             return None
-        return self._whole_or(self.passes * _power_of_two(seconds / untuned.seconds))
+        return self._whole_or(self.passes * _power_of_two(seconds / trial.seconds))
 
-    def final(self, finalists: Sequence[Choice], passes: int | None, seconds: float) -> list[Trial]:
-        """Check the finalists again, and time them in turn with the untuned graph, which comes first."""
-        choices = [{}, *finalists]
+    def race(self, choices: Sequence[Choice], passes: int | None, seconds: float, check: bool) -> list[Trial]:
+        """Time candidates in turn. With `check`, the first is the untuned graph, and the rest must agree."""
 
         def find() -> list[dict[str, Any]]:
             trials = [Trial(choice, "ok") for choice in choices]
-            runs = {0: self.subject.prepare({}, passes)}
-            reference = self._reference(passes, runs[0])
-            for n, choice in enumerate(finalists, 1):
+            reference: Outputs = {}
+            runs, crowded, began = {}, False, time.perf_counter()
+            for n, choice in enumerate(choices):
                 try:
                     run = self.subject.prepare(choice, passes)
+                    if check and not choice:
+                        reference = self._reference(passes, run)
                     run.time()
-                    if problem := self.tolerance.difference(run.outputs(), reference):
+                    if check and choice and (problem := self.tolerance.difference(run.outputs(), reference)):
                         trials[n] = Trial(choice, "wrong", f"when checked again, {problem}")
                     else:
                         runs[n] = run
                 except (Error, ValueError) as error:
+                    crowded |= isinstance(error, OutOfMemoryError)
+                    if not choice or (crowded and not check):
+                        raise
                     trials[n] = self._failed(choice, error)
-            began = time.perf_counter()
-            for turn in range(15):
-                spent = time.perf_counter() - began
-                if (turn >= 3 and spent > seconds) or (turn >= 7 and spent > 4 * _PATIENCE):
-                    break
-                for n in sorted(runs, reverse=turn % 2 == 1):
-                    trials[n].samples += (runs[n].time(),)
-            return [trial.measured() for trial in trials]
+            left = seconds if check else seconds - (time.perf_counter() - began)
+            for n, samples in zip(runs, _in_turn(list(runs.values()), left)):
+                trials[n].samples = tuple(samples)
+            found = [trial.measured() for trial in trials]
+            if crowded:
+                raise _NotKept(found)
+            return found
 
-        return list(map(Trial.read, choices, self.remembered(("final", passes), choices, find)[0]))
+        return list(map(Trial.read, choices, self.remembered(("race", passes, check), choices, find)[0]))

@@ -50,9 +50,10 @@ def timed_launch(machine: Machine, events: Any, in_graph: bool = False) -> float
     """Run once and return the seconds. With `in_graph`, the program's own nodes record the events."""
     stream = machine.stream
     with finishing(machine):
-        if events is None:
+        # Restoring the state must not hide the host's time to launch, which differs between candidates.
+        if events is None or not in_graph:
             stream.synchronize()
-        elif not in_graph:
+        if events is not None and not in_graph:
             events.record(events.start, stream)
         began = time.perf_counter()
         machine.runner.launch(stream)

@@ -1,4 +1,4 @@
-"""Chooses which candidates to try within the budget, and the winner among them."""
+"""Chooses which candidates to try within the budget."""
 
 from __future__ import annotations
 
@@ -6,28 +6,35 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from numgraph._errors import Error
-from numgraph._tune.choice import Choice, Knob
-from numgraph._tune.judge import LEAST_GAIN, Judge, clearly_faster
+from numgraph._tune.choice import Choice, Knob, graph_key
+from numgraph._tune.judge import LEAST_GAIN, Judge
 from numgraph._tune.space import Option
-from numgraph._tune.trial import Trial
+from numgraph._tune.trial import Trial, encode
 
-#: The share of the budget that is kept for the final, and the longest that one of its runs should take.
-_FINAL_SHARE, _FINAL_SECONDS = 0.15, 0.25
-#: Of the tuner's own values, so many that come within this ratio of the best are tried in combination.
+#: The shares of the budget by which combinations must end, and all but the final.
+_COMBINED_BY, _SEARCHED_BY = 0.65, 0.85
+#: Combinations are begun if those fit of each knob's best so many values within this ratio of its best.
 _CONTENDERS, _CLOSE = 3, 1.1
+#: So many candidates are compiled side by side.
+_WIDTH = min(os.cpu_count() or 1, 16)
 #: Stands for a knob's untuned value.
 _UNTUNED = object()
 
+#: For each knob: its values, the fastest first, each with the seconds that it took.
+Ranking = dict[Knob, list[tuple[float, Any]]]
 
-class _OutOfTime(Exception):
+
+class OutOfTime(Exception):
     pass
 
 
-def _with(choice: Choice, changes: dict[Knob, Any]) -> Choice:
+def changed(choice: Choice, changes: dict[Knob, Any]) -> Choice:
     return {knob: value for knob, value in {**choice, **changes}.items() if value is not _UNTUNED}
 
 
@@ -36,18 +43,33 @@ def _key(choice: Choice) -> Any:
     return frozenset((k, id(value) if k.setting == "argument" else value) for k, value in choice.items())
 
 
-def _score(trial: Trial) -> float:
+def score(trial: Trial) -> float:
     return trial.seconds if trial.correct else math.inf
 
 
+def _combinations(ranking: Ranking) -> Iterator[dict[Knob, Any]]:
+    """Yield every combination. The more a value lost by itself, the later it comes in."""
+    taken = {knob: [values[0][1]] for knob, values in ranking.items()}
+    yield {knob: values[0] for knob, values in taken.items()}
+    rest = [(s / values[0][0], knob, value) for knob, values in ranking.items() for s, value in values[1:]]
+    for _, knob, value in sorted(rest, key=lambda entry: entry[0]):
+        yield from (dict(zip(taken, row)) for row in itertools.product(*(taken | {knob: [value]}).values()))
+        taken[knob].append(value)
+
+
 class Search:
-    """First each knob by itself, the costliest first; then, if they fit, all combinations that have hope."""
+    """First each knob by itself, the costliest first; then all combinations, or as many as fit."""
 
     def __init__(self, judge: Judge, began: float, budget: float, report: Callable[[Search], None]) -> None:
         self.judge, self.subject, self._report = judge, judge.subject, report
-        self._end = began + budget
-        self._deadline = began + budget * (1 - _FINAL_SHARE)
+        self.budget, self.end = budget, began + budget
+        self.deadline, self._combined_by = began + budget * _SEARCHED_BY, began + budget * _COMBINED_BY
         self._tried: dict[Any, Trial] = {}
+        self._cost = 0.0
+        #: The fastest correct trial so far.
+        self.best: Trial
+        #: What each graph's knobs did by themselves, under its `graph_key`.
+        self.rankings: dict[Any, Ranking] = {}
         #: "exhaustive", "node by node", "out of time" or "interrupted".
         self.outcome = "exhaustive"
         self.has_knobs = True
@@ -57,52 +79,77 @@ class Search:
         """In the order in which they were made. The first is of the untuned graph."""
         return list(self._tried.values())
 
-    @property
-    def best(self) -> Trial:
-        return min(self._tried.values(), key=_score)
+    def fits(self, count: int, deadline: float | None = None) -> bool:
+        """Whether there is time for so many more trials."""
+        return time.perf_counter() + count * self._cost / len(self._tried) <= (deadline or self.deadline)
 
-    def _fits(self, count: int) -> bool:
-        cost = sum(trial.cost for trial in self._tried.values()) / len(self._tried)
-        return time.perf_counter() + count * cost <= self._deadline
+    def settled(self, what: Any, decide: Callable[[], Any]) -> Any:
+        """Make a decision that depends on the clock, or repeat that of an earlier call in the same position.
 
-    def _try(self, choices: Sequence[Choice]) -> list[Trial]:
-        fresh, width = [c for c in choices if _key(c) not in self._tried], min(os.cpu_count() or 1, 16)
+        Cached trials take no time, so a second call would otherwise spend its whole budget on new ones.
+        """
+        position = len(self._tried), sum(sum(trial.samples) for trial in self._tried.values())
+        return self.judge.remembered((what, self.budget, position), [], decide)[0]
+
+    def attempt(self, choices: Sequence[Choice], deadline: float | None = None) -> list[Trial]:
+        """Return the trial of each choice, making those that are missing."""
+        fresh, compiled = [c for c in choices if _key(c) not in self._tried], 0
+
+        def compile_ahead() -> None:
+            nonlocal compiled
+            if n >= compiled and self.fits(len(fresh[n : n + _WIDTH]), deadline):
+                compiled = n + _WIDTH
+                self.subject.precompile(fresh[n:compiled], self.judge.passes)
+
         for n, choice in enumerate(fresh):
-            if not self._fits(1):
-                raise _OutOfTime
-            if n % width == 0 and self._fits(width):
-                self.subject.precompile(fresh[n : n + width], self.judge.passes)
-            self._tried[_key(choice)] = self.judge.trial(choice, self.best.seconds)
+            if not self.fits(1, deadline):
+                raise OutOfTime
+            self._add(self.judge.trial(choice, self.best.seconds, compile_ahead))
             self._report(self)
         return [self._tried[_key(choice)] for choice in choices]
 
-    def _scan(self, start: Trial, option: Option) -> tuple[Trial, list[Any]]:
-        """Try each value of one knob. Return the trial to go on from, and the values that have hope."""
-        values = [_UNTUNED, *option.values]
-        trials = self._try([_with(start.choice, {option.knob: value}) for value in values])
-        ranked = sorted(zip(trials, values), key=lambda pair: _score(pair[0]))
-        best = ranked[0][0]
-        close = [value for trial, value in ranked[:_CONTENDERS] if _score(trial) <= _CLOSE * _score(best)]
-        hopeful = [*close, *([_UNTUNED, *option.given] if option.given else [])]
-        unique = list({id(value): value for value in hopeful}.values())
-        return best if _score(best) * LEAST_GAIN < _score(start) else start, unique
+    def _add(self, trial: Trial) -> None:
+        self.best = min(self.best, trial, key=score) if self._tried else trial
+        self._tried[_key(trial.choice)] = trial
+        self._cost += trial.cost
 
-    def _explore(self, start: Trial, options: Sequence[Option]) -> Trial:
-        hopeful, current = {}, start
-        for option in options:
-            current, hopeful[option.knob] = self._scan(current, option)
-        count = math.prod(map(len, hopeful.values()))
-        if len(options) > 1 and not self._fits(count):
-            self.outcome = "node by node"
-            return current
-        rows = itertools.product(*hopeful.values())
-        trials = self._try([_with(start.choice, dict(zip(hopeful, row))) for row in rows])
-        return min([current, *trials], key=_score)
+    def _scan(self, start: Trial, options: Sequence[Option]) -> Ranking:
+        """Try each value of one knob after another, going on from what gains."""
+        ranking = {}
+        for knob, others in options:
+            values = [_UNTUNED, *others]
+            trials = self.attempt([changed(start.choice, {knob: value}) for value in values])
+            # A node's setting that was wrong once could pass in a combination only by luck.
+            kept = [(score(t), v) for t, v in zip(trials, values) if t.status != "wrong" or not knob.nodes]
+            ranking[knob] = sorted(kept, key=lambda pair: pair[0])
+            if score(best := min(trials, key=score)) * LEAST_GAIN < score(start):
+                start = best
+        return ranking
+
+    def _combine(self, start: Choice, ranking: Ranking) -> None:
+        choices = (changed(start, row) for row in _combinations(ranking))
+        fresh, before = (c for c in choices if _key(c) not in self._tried), len(self._tried)
+        hopeful = [sum(s <= _CLOSE * v[0][0] for s, _ in v[:_CONTENDERS]) for v in ranking.values()]
+
+        def go_on() -> tuple[int, bool]:
+            with suppress(OutOfTime):
+                if self.fits(math.prod(hopeful), self._combined_by):
+                    while some := list(itertools.islice(fresh, _WIDTH)):
+                        self.attempt(some, self._combined_by)
+                    return len(self._tried), True
+            return len(self._tried), False
+
+        if len(ranking) > 1:
+            count, whole = self.settled(("combinations", encode(start)), go_on)
+            if len(self._tried) == before:
+                self.attempt(list(itertools.islice(fresh, count - before)))
+            if not whole:
+                self.outcome = "node by node"
 
     def _options(self, choice: Choice) -> list[Option]:
         """List a graph's knobs: those that decide most first, and among nodes the costliest."""
         options, costs = self.subject.options(choice, self.judge.passes), {}
-        if len({option.knob.nodes for option in options} - {()}) > 1 and self._fits(2):
+        if len({option.knob.nodes for option in options} - {()}) > 1 and self.fits(2):
             try:
                 costs = dict(self.judge.remembered("costs", [choice], lambda: self.subject.costs(choice))[0])
             except Error:
@@ -118,43 +165,22 @@ class Search:
         return sorted(options, key=rank)
 
     def run(self) -> None:
-        untuned = self._tried[_key({})] = self.judge.trial({}, math.inf)
+        self._add(self.judge.trial({}, math.inf))
         arguments = self.subject.argument_options()
+        scanned: list[Choice] = []
         try:
-            self._explore(untuned, arguments)
+            self._combine({}, self._scan(self.best, arguments))
             # Arguments change the graph, and so its knobs. The graph that is fastest as built comes first.
-            for n, start in enumerate(sorted((t for t in self.trials if t.correct), key=_score)):
+            for start in sorted((t for t in self.trials if t.correct), key=score):
                 options = self._options(start.choice)
                 self.has_knobs = bool(arguments or options)
-                if n and options and not self._fits(sum(len(option.values) for option in options)):
+                count = sum(len(option.values) for option in options)
+                if scanned and count and not self.settled(("scan", count), partial(self.fits, count)):
                     self.outcome = "node by node"
                     break
-                self._explore(start, options)
-        except _OutOfTime:
+                self.rankings[graph_key(start.choice)] = self._scan(start, options)
+                scanned.append(start.choice)
+            for choice in scanned:
+                self._combine(choice, self.rankings[graph_key(choice)])
+        except OutOfTime:
             self.outcome = "out of time"
-
-    def leaders(self) -> list[Trial]:
-        """Return the best trials that beat the untuned graph, with as few settings as do as well."""
-        untuned, *others = self.trials
-        ranked = sorted(
-            (trial for trial in others if _score(trial) < untuned.seconds),
-            key=lambda trial: trial.seconds * 1.003 ** len(trial.choice),
-        )
-        return [trial for trial in ranked[:_CONTENDERS] if trial.seconds <= _CLOSE * ranked[0].seconds]
-
-    def decide(self) -> tuple[Trial, float, int | None]:
-        """Hold the final. Return the winner, its speedup, and the passes that it was checked with."""
-        untuned = self.trials[0]
-        while leaders := self.leaders():
-            left = max(self._end - time.perf_counter(), 0.0)
-            passes = self.judge.final_passes(untuned, min(_FINAL_SECONDS, left / 24))
-            again, *finals = self.judge.final([trial.choice for trial in leaders], passes, left / 2)
-            for leader, final in zip(leaders, finals):
-                if not final.correct:
-                    leader.status, leader.reason = final.status, final.reason
-            winner, final = min(zip(leaders, finals), key=lambda pair: _score(pair[1]))
-            if final.correct and clearly_faster(final.samples, again.samples):
-                return winner, again.seconds / final.seconds, passes
-            if final.correct or time.perf_counter() > self._end:
-                break
-        return untuned, 1.0, None

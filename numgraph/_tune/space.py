@@ -28,8 +28,6 @@ class Option(NamedTuple):
     knob: Knob
     #: The most promising come first. The untuned value is not among them.
     values: tuple[Any, ...]
-    #: Those that the user asked for, which are never pruned.
-    given: tuple[Any, ...] = ()
 
 
 class Gpu(NamedTuple):
@@ -83,17 +81,25 @@ def _names(key: Any, item: Item) -> bool:
 
 
 def block_shapes(config: LaunchConfig, most: int) -> list[Dim3]:
-    """List the blocks for a `cover` launch: powers of two, wide enough along x for whole cache lines."""
+    """List the blocks for a `cover` launch: powers of two, the most promising first."""
     assert config.extent is not None
     limits = [min(1 << (n - 1).bit_length(), limit) for n, limit in zip(config.extent, MAX_BLOCK)]
     rank, room = sum(limit > 1 for limit in limits), min(math.prod(limits), most)
     fewest, largest = (32, MAX_THREADS) if rank < 2 else (64, MAX_THREADS) if rank == 2 else (128, 512)
+
+    def wide(x: int, z: int) -> bool:
+        flat = rank < 3 or (z <= 4 and x <= 128) or limits[0] * limits[1] < 128
+        return flat and x >= min(8 if rank == 2 else 16, limits[0], room // 2)
+
+    def narrow(x: int, y: int, z: int) -> bool:
+        """For a kernel that indexes `a[x, y]` or `a[x, y, z]`, whose neighbours in memory are not along x."""
+        return x * y * z in (128, 256) and (rank == 2 or (x == 1 and z >= 32))
+
     shapes = [
         (x, y, z)
         for x, y, z in itertools.product(*([n for n in _POWERS if n <= limit] for limit in limits))
         if min(fewest, room // 2 + 1) <= x * y * z <= min(largest, room)
-        and x >= min(16, limits[0], room // 2)
-        and (rank < 3 or (z <= 4 and x <= 128) or limits[0] * limits[1] < 128)
+        and (wide(x, z) or narrow(x, y, z))
         and all(-(-n // b) <= limit for n, b, limit in zip(config.extent, (x, y, z), MAX_GRID))
         and (x, y, z) != config.block
     ]
@@ -152,8 +158,7 @@ def _node_options(body: Body, space: Space, gpu: Gpu | None, parallel: set[int])
     for (setting, values, *_), nodes in groups.items():
         name = label(setting, nodes)
         name = name if labels[name] == 1 else f"{name.rpartition('.')[0]}#{nodes[0]}.{setting}"
-        given = tuple(value for value in values if isinstance(value, LaunchConfig))
-        yield Option(Knob(setting, name, tuple(nodes)), values, given)
+        yield Option(Knob(setting, name, tuple(nodes)), values)
 
 
 def options_of(body: Body, space: Space, gpu: Gpu | None) -> list[Option]:

@@ -27,7 +27,7 @@ from numgraph._plan.steps import Call, Entry, Program, Settings
 from numgraph._run.values import defaults
 from numgraph._sweep.family import Member
 from numgraph._sweep.model import Model, detach
-from numgraph._tune.choice import Choice, Knob, apply, arguments_of, fingerprint, whole
+from numgraph._tune.choice import Choice, Knob, apply, arguments_of, fingerprint, graph_key, whole
 from numgraph._tune.compare import checked_arrays, written_names
 from numgraph._tune.running import GraphRun, Owned
 from numgraph._tune.shorten import Shortened, shorten
@@ -108,15 +108,12 @@ class Subject:
     def arguments(self, choice: Choice) -> dict[str, Any]:
         return self.untuned_arguments | arguments_of(choice)
 
-    def _key(self, choice: Choice) -> Any:
-        return frozenset((name, id(value)) for name, value in arguments_of(choice).items())
-
     def _build(self, arguments: dict[str, Any]) -> Model:
         return detach(self.source if isinstance(self.source, Graph) else self.source(**arguments))
 
     def model(self, choice: Choice) -> Model:
         """Return the untuned graph for the arguments of `choice`."""
-        key = self._key(choice)
+        key = graph_key(choice)
         model = self._models.pop(key, None) or self._build(self.arguments(choice))
         self._models[key] = model
         if len(self._models) > _KEPT_MODELS:
@@ -129,7 +126,7 @@ class Subject:
 
     def identity(self, choice: Choice) -> str:
         """Identify the code, shapes and contents that `choice` starts from."""
-        key = self._key(choice)
+        key = graph_key(choice)
         if key not in self._identities:
             self._identities[key] = self._identify(choice)
         return self._identities[key]
@@ -159,7 +156,7 @@ class Subject:
         self._planned = []
         for choice in choices if self.device.ordinal is not None else ():
             # Each value of an argument has arrays of its own, and there may be no room for many.
-            if self._key(choice) in self._models:
+            if graph_key(choice) in self._models:
                 with contextlib.suppress(Error, ValueError):
                     self._planned.append(self._plan(choice, passes))
         forms = {form for planned in self._planned for form in planned.forms()}
@@ -171,7 +168,7 @@ class Subject:
         options = []
         for name, given in self.space.arguments.items():
             values = tuple(v for v in map(_plain, given) if not _same(v, self.untuned_arguments[name]))
-            options += [Option(Knob("argument", name), values, values)] if values else []
+            options += [Option(Knob("argument", name), values)] if values else []
         return options
 
     def options(self, choice: Choice, passes: int | None) -> list[Option]:

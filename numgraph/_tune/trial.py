@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,7 @@ class Trial:
 
     @property
     def seconds(self) -> float:
-        return float(np.median(self.samples)) if self.samples else math.nan
+        return statistics.median(self.samples) if self.samples else math.nan
 
     @property
     def spread(self) -> float:

@@ -18,7 +18,8 @@ from numgraph._run.device import open_device
 from numgraph._run.tracing import traced
 from numgraph._tune.compare import Tolerance
 from numgraph._tune.judge import Judge
-from numgraph._tune.search import Search
+from numgraph._tune.playoff import Playoff
+from numgraph._tune.search import Search, score
 from numgraph._tune.space import Space, what_would_open
 from numgraph._tune.subject import Subject
 from numgraph._tune.sweeps import SweepSubject
@@ -145,11 +146,11 @@ def tune(
         try:
             judge.calibrate(budget)
             search.run()
-            winner, speedup, passes = search.decide()
+            winner, speedup, passes = Playoff(search).decide()
         except KeyboardInterrupt:
             if not search.trials:
                 raise
-            search.outcome, winner, passes = "interrupted", search.best, judge.passes
+            search.outcome, winner, passes = "interrupted", min(search.trials, key=score), judge.passes
             speedup = search.trials[0].seconds / winner.seconds
     chosen = next(n for n, trial in enumerate(search.trials) if trial is winner)
     return Tuning(
