@@ -9,7 +9,7 @@ import uuid
 from collections import OrderedDict
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from numgraph import _checks as check
@@ -66,11 +66,8 @@ def _device_of(solver: Solver) -> tuple[str, str]:
 
 
 def _compute(study: Study, span: range, once: bool, solver: Solver) -> tuple[Outcome, Report, str]:
-    rows, report, error = Rows(span, study.schema), Report(), None
-    with closing(solver.solve(study, [span], report, once)) as outcomes:
-        for outcome in outcomes:
-            rows.put(outcome)
-            error = error or outcome.error
+    rows, report = Rows(span, study.schema), Report()
+    error = solver.fill(rows, study, report, once)
     return rows.complete()._replace(error=error), report, solver.label
 
 

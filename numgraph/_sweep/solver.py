@@ -18,6 +18,7 @@ from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
 from numgraph._sweep.model import Model
 from numgraph._sweep.outcome import Outcome, finish
 from numgraph._sweep.recipe import Recipe
+from numgraph._sweep.result import Rows
 from numgraph._tune.study import TunedStudy
 
 #: The graphs of a model function are built so many at a time, or as many as hold so many bytes.
@@ -65,6 +66,15 @@ class Solver:
         with closing(batches):
             for batch in batches:
                 yield finish(batch, self.job.post)
+
+    def fill(self, rows: Rows, study: Study, report: Report, once: bool) -> str | None:
+        """Compute the points of `rows`. Return what went wrong at the first that failed."""
+        error = None
+        with closing(self.solve(study, [rows.span], report, once)) as outcomes:
+            for outcome in outcomes:
+                rows.put(outcome)
+                error = error or outcome.error
+        return error
 
     def close(self) -> None:
         self._engines.clear()

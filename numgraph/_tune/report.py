@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph import _checks as check
+from numgraph._tune.choice import Knob
 from numgraph._tune.trial import STATUSES, Trial, describe, shown
 
 if TYPE_CHECKING:
@@ -19,12 +20,17 @@ _MOST_BARS = 40
 _COLOURS = {"chosen": "#1b7837", "untuned": "#444444", "correct": "#92b8d8", "rejected": "#c0392b"}
 
 
+def labels_of(trials: Sequence[Trial]) -> dict[Knob, str]:
+    """Name each knob. An argument gives way to a column or to another knob of its name."""
+    knobs = {knob for trial in trials for knob in trial.choice}
+    taken = {*_COLUMNS, *(knob.name for knob in knobs if knob.setting != "argument")}
+    return {k: k.name + ".argument" * (k.setting == "argument" and k.name in taken) for k in knobs}
+
+
 def _configurations(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     """Give each trial a value for every knob: `None` where it is as in the untuned graph."""
-    rows = [
-        {f"{k.name}.argument" if k.name in _COLUMNS else k.name: shown(v) for k, v in trial.choice.items()}
-        for trial in trials
-    ]
+    labels = labels_of(trials)
+    rows = [{labels[knob]: shown(value) for knob, value in trial.choice.items()} for trial in trials]
     blank = dict.fromkeys(name for row in rows for name in row)
     return [blank | row for row in rows]
 

@@ -92,6 +92,8 @@ class Subject:
         self._models: dict[Any, Model] = {}
         self._identities: dict[Any, str] = {}
         self._planned: list[_Planned] = []
+        #: Whether trials can be kept: so far, every graph has been of code that numgraph compiles.
+        self.cacheable = True
         self.outputs = outputs
         first = self.model({})
         space.check(first.body)
@@ -99,11 +101,6 @@ class Subject:
             # Working arrays may differ from one value of an argument to the next.
             self.outputs = written_names(first) or None
         checked_arrays(first, self.outputs)
-        #: Code that numgraph did not compile can change without a trace, so its trials are not kept.
-        self.cacheable = not any(
-            isinstance(item.op, ops.Capture) or (isinstance(item.op, ops.Launch) and item.op.code is None)
-            for item in walk(*first.body.items)
-        )
 
     def arguments(self, choice: Choice) -> dict[str, Any]:
         return self.untuned_arguments | arguments_of(choice)
@@ -111,10 +108,18 @@ class Subject:
     def _build(self, arguments: dict[str, Any]) -> Model:
         return detach(self.source if isinstance(self.source, Graph) else self.source(**arguments))
 
+    def _noted(self, model: Model) -> Model:
+        """Code that numgraph did not compile can change without a trace."""
+        self.cacheable &= not any(
+            isinstance(item.op, ops.Capture) or (isinstance(item.op, ops.Launch) and item.op.code is None)
+            for item in walk(*model.body.items)
+        )
+        return model
+
     def model(self, choice: Choice) -> Model:
         """Return the untuned graph for the arguments of `choice`."""
         key = graph_key(choice)
-        model = self._models.pop(key, None) or self._build(self.arguments(choice))
+        model = self._models.pop(key, None) or self._noted(self._build(self.arguments(choice)))
         self._models[key] = model
         if len(self._models) > _KEPT_MODELS:
             del self._models[next(old for old in self._models if old)]

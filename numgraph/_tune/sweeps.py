@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -33,22 +32,27 @@ _BATCHES, _STREAMS = (8, 32, 128, 512, 2048), (1, 2, 4, 8, 16)
 class SweepRun:
     """It is timed by the clock, since transfers and the host's own work are part of a sweep."""
 
-    def __init__(self, job: Job, study: Study, span: range) -> None:
-        self._solver, self._study, self._span = Solver(job), study, span
+    def __init__(self, job: Job, study: Study, span: range, probes: Sequence[int]) -> None:
+        """The points of `span` are timed and checked, and those of `probes` only checked."""
+        self._solver, self._study, self._probes = Solver(job), study, probes
         self._rows = Rows(span, study.schema)
         # The first run compiles and instantiates.
         self.time()
 
     def time(self) -> float:
         began = time.perf_counter()
-        with closing(self._solver.solve(self._study, [self._span], Report(), True)) as outcomes:
-            for outcome in outcomes:
-                self._rows.put(outcome)
+        self._solver.fill(self._rows, self._study, Report(), True)
         return time.perf_counter() - began
 
     def outputs(self) -> dict[str, np.ndarray]:
-        variables = {repr(name): values.copy() for name, values in self._rows.variables.items()}
-        return {"the points' status": self._rows.status.copy()} | variables
+        parts = [self._rows, *(Rows(range(point, point + 1), self._study.schema) for point in self._probes)]
+        for rows in parts[1:]:
+            Solver(self._solver.job).fill(rows, self._study, Report(), True)
+        variables = {
+            repr(name): np.concatenate([rows.variables[name] for rows in parts])
+            for name in self._study.schema
+        }
+        return {"the points' status": np.concatenate([rows.status for rows in parts])} | variables
 
 
 class SweepSubject(Subject):
@@ -67,6 +71,9 @@ class SweepSubject(Subject):
             raise ValueError("the graph writes no named array, so a sweep has no outputs; give one a name=")
         study = self._untuned(self.untuned_arguments)[1]
         self._span = range(min(study.points.size, _MOST_POINTS, max(1, _MOST_BYTES // study.point_bytes)))
+        firsts = self._graphs(self.untuned_arguments).values()
+        #: A point for each kind of graph that the timed points do not build.
+        self._probes = [point for point in firsts if point not in self._span]
 
     def _study(self, adjustment: Adjustment) -> tuple[Job, Study]:
         job = adjustment.job(
@@ -86,11 +93,22 @@ class SweepSubject(Subject):
     def _identify(self, choice: Choice) -> str:
         return repr(digests(*self._untuned(self.arguments(choice)), self.device.label))
 
+    def _graphs(self, arguments: dict[str, Any]) -> dict[str, int]:
+        """Return the fingerprints of the sweep's graphs, each with the first point that has it."""
+        job, study = self._untuned(arguments)
+        found: dict[str, int] = {}
+        for span in pieces([range(study.points.size if study.arguments else 1)], MOST_POINTS_AT_ONCE):
+            combinations, which = study.combinations(span)
+            for first in sorted(np.unique(which, return_index=True)[1].tolist()):
+                model = self._noted(study.build(job, combinations[which[first]]))
+                found.setdefault(fingerprint(model.body), span[first])
+        return found
+
     def fingerprints(self, choice: Choice) -> list[str]:
-        job, study = self._untuned(self.arguments(choice))
-        spans = pieces([range(study.points.size if study.arguments else 1)], MOST_POINTS_AT_ONCE)
-        combinations = (positions for span in spans for positions in study.combinations(span)[0])
-        return sorted({fingerprint(study.build(job, positions).body) for positions in combinations})
+        graphs = self._graphs(self.arguments(choice))
+        return sorted(
+            graph for graph, point in graphs.items() if point in self._span or point in self._probes
+        )
 
     def prepare(self, choice: Choice, passes: int | None) -> Run:
         def change(model: Model) -> Model:
@@ -98,7 +116,8 @@ class SweepSubject(Subject):
                 body=shorten(apply(model.body, choice), passes, defaults(model.params)).body
             )
 
-        return SweepRun(*self._study(Adjustment(change, choice, self.arguments(choice))), self._span)
+        job, study = self._study(Adjustment(change, choice, self.arguments(choice)))
+        return SweepRun(job, study, self._span, self._probes)
 
     def precompile(self, choices: Iterable[Choice], passes: int | None) -> None:
         """Do nothing: what a sweep compiles depends on the strategy that it takes."""

@@ -69,7 +69,8 @@ class Tuning:
         self._findings = findings
         self._choice: Choice = findings.trials[findings.chosen].choice
         self.speedup, self.device_name, self.search = findings.speedup, findings.device_name, findings.search
-        self.settings = {knob.name: value for knob, value in self._choice.items()}
+        labels = report.labels_of(findings.trials)
+        self.settings = {labels[knob]: value for knob, value in self._choice.items()}
         self.arguments, self.notes = dict(findings.arguments), list(findings.notes)
 
     @property
