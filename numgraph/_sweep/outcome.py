@@ -37,8 +37,18 @@ class Outcome(NamedTuple):
     error: str | None
 
 
+def any_result(status: np.ndarray) -> bool:
+    """Whether some point has ended with a result. Only such points tell what `post` returns."""
+    return bool(((status == Status.OK) | (status == Status.NOT_FINITE)).any())
+
+
 def blank(dtype: np.dtype) -> Any:
     """Return what stands in a variable where a point has no result."""
+    if dtype.names:
+        record = np.zeros((), dtype)
+        for name in dtype.names:
+            record[name] = blank(dtype[name].base)
+        return record[()]
     if dtype.kind in "iu":
         return np.iinfo(dtype).min or np.iinfo(dtype).max
     special = {"f": np.nan, "c": complex(np.nan, np.nan), "m": "NaT", "M": "NaT"}
@@ -47,7 +57,9 @@ def blank(dtype: np.dtype) -> Any:
 
 def _mark_not_finite(status: np.ndarray, variables: Mapping[str, np.ndarray]) -> None:
     for values in variables.values():
-        if values.dtype.kind in "fc":
+        if values.dtype.names:
+            _mark_not_finite(status, {name: values[name] for name in values.dtype.names})
+        elif values.dtype.kind in "fc":
             finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
             status[~finite & (status == Status.OK)] = Status.NOT_FINITE
 
@@ -59,7 +71,10 @@ def _kept(returned: Any, like: dict[str, np.ndarray] | None) -> dict[str, np.nda
     for name, value in kept.items():
         if value.dtype.kind not in "biufcmM":
             raise TypeError(f"post returned {check.shown(returned[name])} for {name!r}, which is not numeric")
-    shapes, expected = ({name: value.shape for name, value in row.items()} for row in (kept, like or kept))
+        if np.ma.is_masked(returned[name]):
+            value[np.ma.getmaskarray(returned[name])] = blank(value.dtype)
+    rows = kept, kept if like is None else like
+    shapes, expected = ({name: value.shape for name, value in row.items()} for row in rows)
     if shapes != expected:
         raise ValueError(f"post returned shapes {shapes}, but {expected} for an earlier point")
     return kept

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from numgraph._errors import OutOfMemoryError
 from numgraph._run.device import open_device
-from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, blank
+from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
 from numgraph._sweep.points import Points
 
 if TYPE_CHECKING:
@@ -38,6 +38,10 @@ def dims_of(name: str, ndim: int, points: Points) -> tuple[str, ...]:
     return (*points.dims, *(f"{name}_dim_{n}" for n in range(ndim)))
 
 
+def other_names(returned: Iterable[str], earlier: Iterable[str]) -> ValueError:
+    return ValueError(f"post returned {list(returned)}, but {list(earlier)} for another point")
+
+
 class Rows:
     """The results of a range of points."""
 
@@ -62,10 +66,12 @@ class Rows:
 
     def conform(self, schema: Schema) -> None:
         """Make room for values of this schema, widening types where `post` has returned several."""
-        if not self.variables:
+        if schema and not self.variables:
+            if any_result(self.status):
+                raise other_names(schema, [])
             self._declare(schema)
         if schema and schema.keys() != self.variables.keys():
-            raise ValueError(f"post returned {list(schema)}, but {list(self.variables)} for another point")
+            raise other_names(schema, self.variables)
         for name, (shape, dtype) in schema.items():
             held = self.variables[name]
             if shape != held.shape[1:]:
@@ -80,6 +86,8 @@ class Rows:
         rows: Any = outcome.points - self.span.start
         if rows[-1] - rows[0] == len(rows) - 1:
             rows = slice(rows[0], rows[-1] + 1)
+        if self.variables and not outcome.variables and any_result(outcome.status):
+            raise other_names([], self.variables)
         self.conform(schema_of(outcome.variables))
         for name, values in outcome.variables.items():
             self.variables[name][rows] = values

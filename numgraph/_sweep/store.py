@@ -24,8 +24,8 @@ from numgraph._sweep.chunks import Chunks
 from numgraph._sweep.extras import require
 from numgraph._sweep.fingerprint import MEANINGS
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Study
-from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, blank
-from numgraph._sweep.result import Rows, Schema, dims_of, point_bytes, schema_of
+from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
+from numgraph._sweep.result import Rows, Schema, dims_of, other_names, point_bytes, schema_of
 
 if TYPE_CHECKING:
     import xarray
@@ -221,12 +221,15 @@ class Store:
         if self._group is None:
             self._create(schema_of(outcome.variables))
         elif outcome.variables and not self._arrays:
+            if any(map(any_result, [self._status[...], *(rows.status for rows in self._filling.values())])):
+                raise other_names(outcome.variables, [])
             self._add_variables(self._group, schema_of(outcome.variables))
             _consolidate(self.path)
             self._read_variables()
         for number, share in self._chunks.split(outcome.points):
             if number not in self._filling:
                 self._filling[number] = Rows(self._chunks.span(number), self._schema)
+            self._filling[number].conform({} if outcome.variables else self._schema)
             variables = {name: values[share] for name, values in outcome.variables.items()}
             self._filling[number].put(Outcome(outcome.points[share], variables, outcome.status[share], None))
             if not self._filling[number].missing:

@@ -132,7 +132,7 @@ class Sweep:
         self._solver: Solver | Cluster | None = (
             Solver(self._job) if client is None else Cluster(client, self._job)
         )
-        self._lock = threading.Lock()
+        self._lock, self._busy = threading.RLock(), False
         if tuning is not None:
             tuning._warn_if_elsewhere(self._solver.name)
 
@@ -140,9 +140,20 @@ class Sweep:
         """Run `points`, in any form that `sweep` takes."""
         return self._run(points, once=False)
 
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._lock:
+            if self._busy:
+                raise ValueError("a sweep cannot be used by its own post or model function; open another one")
+            try:
+                self._busy = True
+                yield
+            finally:
+                self._busy = False
+
     def _run(self, given: Any, once: bool) -> xarray.Dataset:
         callbacks.refuse_inside()
-        with self._lock, traced("numgraph sweep"):
+        with self._alone(), traced("numgraph sweep"):
             solver, report, began = self._solver, Report(), time.perf_counter()
             if solver is None:
                 raise ClosedError("this sweep is closed")
@@ -188,7 +199,7 @@ class Sweep:
 
     def close(self) -> None:
         """Release the device's memory."""
-        with self._lock:
+        with self._alone():
             if self._solver is not None:
                 self._solver.close()
             self._solver = None
