@@ -5,7 +5,6 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-import xarray
 from sweep_models import FIRST, shifted, shifting
 
 import numgraph as ng
@@ -81,19 +80,6 @@ def test_no_points(run, points, shape):
     assert run(points).u.shape == shape
 
 
-@pytest.mark.parametrize(
-    "points", [{"gain": [1.0, 2.0], "steps": 3}, FRAME, {}], ids=["grid", "table", "one"]
-)
-def test_the_dataset_is_what_xarrays_constructor_makes(run, points):
-    result = run(points)
-    parts = [
-        {name: (v.dims, v.values, v.attrs) for name, v in group.items()} for group in (result, result.coords)
-    ]
-    made = xarray.Dataset(*parts, result.attrs)
-    xarray.testing.assert_identical(result, made)
-    assert result.xindexes.keys() == made.xindexes.keys()
-
-
 def test_no_axes_are_one_point(run):
     np.testing.assert_array_equal(run({}).u, shifted())
 
@@ -145,6 +131,20 @@ def test_mistakes_are_refused_before_any_work(run, points, error, message, monke
     monkeypatch.setattr(Solver, "solve", None)
     with pytest.raises(error, match=message):
         run(points)
+
+
+def test_an_index_that_is_named_like_a_parameter_draws_a_warning(run):
+    with pytest.warns(RuntimeWarning, match="index 'gain' only labels.*reset_index"):
+        result = run(FRAME.set_index("gain"))
+    np.testing.assert_array_equal(result.u, [shifted(steps=n) for _, n in ROWS])
+
+
+@pytest.mark.parametrize("name", ["u_dim_0", "u_initial"])
+def test_an_axis_that_would_share_its_dimension_is_refused(name):
+    g = shifting()
+    g.param(name, 0)
+    with pytest.raises(ValueError, match=f"two dimensions named '{name}'"):
+        ng.sweep(g, {name: range(16), "u": [FIRST]}, "u", device="cpu")
 
 
 def test_values_that_round_together_draw_a_warning():

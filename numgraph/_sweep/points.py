@@ -129,6 +129,20 @@ class Points:
             else:
                 known = [*arguments, *model.params, *model.named]
                 raise ValueError(check.unknown("parameter, array or argument of the model", name, known))
+        self.refuse_twin_dims(self.dims)
+        for name in getattr(self.labels, "names", ()):
+            if name not in self.axes and name in (*arguments, *(model.params if model else ())):
+                message = (
+                    f"the index {name!r} only labels the rows, so {name!r} is not swept. "
+                    "To sweep it, pass points.reset_index(); otherwise rename the index."
+                )
+                warnings.warn_explicit(message, RuntimeWarning, *user_line())
+
+    @staticmethod
+    def refuse_twin_dims(dims: tuple[str, ...]) -> None:
+        for dim in dims:
+            if dims.count(dim) > 1:
+                raise ValueError(f"the result would have two dimensions named {dim!r}; rename that axis")
 
     def _resolve_parameter(self, param: Param, values: Any) -> None:
         name = param.name

@@ -35,7 +35,9 @@ def dims_of(name: str, ndim: int, points: Points) -> tuple[str, ...]:
         raise ValueError(
             f"a result cannot be named {name!r}: the dataset has a coordinate or a status of that name"
         )
-    return (*points.dims, *(f"{name}_dim_{n}" for n in range(ndim)))
+    dims = (*points.dims, *(f"{name}_dim_{n}" for n in range(ndim)))
+    points.refuse_twin_dims(dims)
+    return dims
 
 
 def other_names(returned: Iterable[str], earlier: Iterable[str]) -> ValueError:
@@ -110,18 +112,4 @@ def dataset(rows: Rows, points: Points, attrs: Mapping[str, Any]) -> xarray.Data
         for name, values in rows.complete().variables.items()
     }
     variables["status"] = points.dims, rows.status.reshape(points.shape), STATUS_ATTRS
-    coords = points.coords()
-    if not hasattr(xarray.Dataset, "_construct_direct") or any(
-        v.dtype.kind not in "iuf" or v.itemsize < 4 for _, v in coords.values()
-    ):
-        return xarray.Dataset(variables, coords, attrs)
-    # The constructor aligns and merges what already fits, which is half the cost of a one-point call.
-    made: dict[Any, Any] = {name: xarray.Variable(*parts) for name, parts in variables.items()}
-    indexes: dict[Any, Any] = {}
-    for name, (dim, values) in coords.items():
-        if name == dim:
-            indexes[name] = xarray.indexes.PandasIndex(values, dim, values.dtype)
-            made |= indexes[name].create_variables()
-        else:
-            made[name] = xarray.Variable((dim,), values, fastpath=True)
-    return xarray.Dataset._construct_direct(made, set(coords), attrs=dict(attrs), indexes=indexes)
+    return xarray.Dataset(variables, points.coords(), attrs)
