@@ -6,6 +6,7 @@ Those meet in heats, where they run in turn, and the last one standing meets the
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -13,17 +14,15 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from numgraph._errors import OutOfMemoryError
-from numgraph._tune.choice import Choice, graph_key
+from numgraph._tune.choice import Choice, Knob, graph_key
 from numgraph._tune.judge import ahead, clearly_faster
-from numgraph._tune.search import OutOfTime, Search, changed, score
+from numgraph._tune.search import UNTUNED, OutOfTime, Search, changed, score
 from numgraph._tune.trial import Trial
 
 T = TypeVar("T")
 
 #: So many candidates meet the one to beat at a time, since each may hold memory of its own.
 _RIVALS = 3
-#: A candidate has hope if its trial came within this ratio of the best.
-_HOPE = 1.25
 #: The longest that one run of the final should take.
 _FINAL_SECONDS = 0.25
 
@@ -43,10 +42,6 @@ class Playoff:
         # Loops were shortened to suit the untuned graph, and may be too short for a much faster one.
         seconds = min(2 * search.subject.least_seconds, search.budget / 300)
         self._passes = self.judge.passes_for(self.champion, seconds)
-
-    def _has_hope(self, seconds: float, best: float) -> bool:
-        # A very short run is mostly the noise of its launch.
-        return seconds <= _HOPE * best + self.search.subject.least_seconds / 50
 
     def _race(self, trials: Sequence[Trial], passes: int | None, seconds: float, check: bool) -> list[Trial]:
         results = self.judge.race([trial.choice for trial in trials], passes, seconds, check)
@@ -76,7 +71,7 @@ class Playoff:
     def _hold_heats(self) -> None:
         """First the fastest trials and the fastest of each graph, then each knob's values on the champion."""
         ranked = sorted(self.search.trials, key=_handicapped)
-        ranked = [trial for trial in ranked if self._has_hope(score(trial), ranked[0].seconds)]
+        ranked = [trial for trial in ranked if self.search.has_hope(score(trial), ranked[0].seconds)]
         of_graphs = {graph_key(trial.choice): trial for trial in reversed(ranked)}
         front = {
             id(trial): trial for trial in (*ranked[: _RIVALS + 1], *sorted(of_graphs.values(), key=score))
@@ -88,19 +83,21 @@ class Playoff:
         for n, changes in enumerate(variations):
             self._heat([changed(self.champion.choice, change) for change in changes], len(variations) - n)
 
-    def _variations(self) -> list[Sequence[dict[Any, Any]]]:
-        return [
-            group
-            for knob, values in self.search.rankings.get(graph_key(self.champion.choice), {}).items()
-            for group in _groups([{knob: v} for s, v in values if self._has_hope(s, values[0][0])])
+    def _variations(self) -> list[Sequence[dict[Knob, Any]]]:
+        """Group the values that have hope. Each knob gets a heat before any gets a second."""
+        ranking = self.search.rankings.get(graph_key(self.champion.choice), {})
+        each = [
+            _groups([{knob: value} for value in sorted(values, key=lambda value: value is not UNTUNED)])
+            for knob, values in self.search.hopeful(ranking).items()
         ]
+        return [group for groups in itertools.zip_longest(*each) for group in groups if group]
 
     def _finalists(self) -> list[Trial]:
         """Return the champion, or if there is none the best trials that beat the untuned graph."""
         if self._heats and self.champion.correct:
             return [] if self.champion is self.untuned else [self.champion]
         ranked = sorted((t for t in self.search.trials if score(t) < self.untuned.seconds), key=_handicapped)
-        return [trial for trial in ranked[:_RIVALS] if self._has_hope(trial.seconds, ranked[0].seconds)]
+        return [trial for trial in ranked[:_RIVALS] if self.search.has_hope(trial.seconds, ranked[0].seconds)]
 
     def decide(self) -> tuple[Trial, float, int | None]:
         """Return the winner, its speedup, and the passes that it was checked with."""

@@ -21,10 +21,12 @@ from numgraph._tune.trial import Trial, encode
 _COMBINED_BY, _SEARCHED_BY = 0.65, 0.85
 #: Combinations are begun if those fit of each knob's best so many values within this ratio of its best.
 _CONTENDERS, _CLOSE = 3, 1.1
+#: A candidate within this ratio of the best has hope, and its heat costs as much as so many trials.
+_HOPE, _HEAT_COST = 1.25, 3
 #: So many candidates are compiled side by side.
 _WIDTH = min(os.cpu_count() or 1, 16)
 #: Stands for a knob's untuned value.
-_UNTUNED = object()
+UNTUNED = object()
 
 #: For each knob: its values, the fastest first, each with the seconds that it took.
 Ranking = dict[Knob, list[tuple[float, Any]]]
@@ -35,7 +37,7 @@ class OutOfTime(Exception):
 
 
 def changed(choice: Choice, changes: dict[Knob, Any]) -> Choice:
-    return {knob: value for knob, value in {**choice, **changes}.items() if value is not _UNTUNED}
+    return {knob: value for knob, value in {**choice, **changes}.items() if value is not UNTUNED}
 
 
 def _key(choice: Choice) -> Any:
@@ -79,9 +81,22 @@ class Search:
         """In the order in which they were made. The first is of the untuned graph."""
         return list(self._tried.values())
 
+    @property
+    def _mean_cost(self) -> float:
+        return self._cost / len(self._tried)
+
     def fits(self, count: int, deadline: float | None = None) -> bool:
         """Whether there is time for so many more trials."""
-        return time.perf_counter() + count * self._cost / len(self._tried) <= (deadline or self.deadline)
+        return time.perf_counter() + count * self._mean_cost <= (
+            self.deadline if deadline is None else deadline
+        )
+
+    def has_hope(self, seconds: float, best: float) -> bool:
+        # A very short run is mostly the noise of its launch.
+        return seconds <= _HOPE * best + self.subject.least_seconds / 50
+
+    def hopeful(self, ranking: Ranking) -> dict[Knob, list[Any]]:
+        return {k: [v for s, v in values if self.has_hope(s, values[0][0])] for k, values in ranking.items()}
 
     def settled(self, what: Any, decide: Callable[[], Any]) -> Any:
         """Make a decision that depends on the clock, or repeat that of an earlier call in the same position.
@@ -117,7 +132,7 @@ class Search:
         """Try each value of one knob after another, going on from what gains."""
         ranking = {}
         for knob, others in options:
-            values = [_UNTUNED, *others]
+            values = [UNTUNED, *others]
             trials = self.attempt([changed(start.choice, {knob: value}) for value in values])
             # A node's setting that was wrong once could pass in a combination only by luck.
             kept = [(score(t), v) for t, v in zip(trials, values) if t.status != "wrong" or not knob.nodes]
@@ -129,13 +144,15 @@ class Search:
     def _combine(self, start: Choice, ranking: Ranking) -> None:
         choices = (changed(start, row) for row in _combinations(ranking))
         fresh, before = (c for c in choices if _key(c) not in self._tried), len(self._tried)
-        hopeful = [sum(s <= _CLOSE * v[0][0] for s, _ in v[:_CONTENDERS]) for v in ranking.values()]
+        close = [sum(s <= _CLOSE * v[0][0] for s, _ in v[:_CONTENDERS]) for v in ranking.values()]
 
         def go_on() -> tuple[int, bool]:
+            heats = _HEAT_COST * self._mean_cost * sum(map(len, self.hopeful(ranking).values()))
+            deadline = min(self._combined_by, self.deadline - heats)
             with suppress(OutOfTime):
-                if self.fits(math.prod(hopeful), self._combined_by):
+                if self.fits(math.prod(close), deadline):
                     while some := list(itertools.islice(fresh, _WIDTH)):
-                        self.attempt(some, self._combined_by)
+                        self.attempt(some, deadline)
                     return len(self._tried), True
             return len(self._tried), False
 
