@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+import types
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +97,8 @@ def test_a_sweep_that_died_computes_only_the_rest(path, how, code):
     assert all(broken[name][9:].isnull().all() for name in ("u", "whole", "odd"))
 
     stored_sweep.seen.clear()
-    result = stored_sweep.run(path, "cpu").isel(gain=0)
+    with pytest.warns(RuntimeWarning, match="that post refers to"):
+        result = stored_sweep.run(path, "cpu").isel(gain=0)
     np.testing.assert_array_equal(stored_sweep.seen, expected[9:, 0])
     np.testing.assert_array_equal(result.u, expected, strict=True)
     np.testing.assert_array_equal(result.whole, expected[:, 0].astype(int), strict=True)
@@ -141,6 +143,26 @@ def test_another_sweeps_store_is_refused_untouched(path, change, message):
     with pytest.raises(ValueError, match=f"holds another sweep, which differs in: [^;]*{message}[^;]*$"):
         ng.sweep(**call | change)
     assert files(path) == before
+
+
+@pytest.mark.parametrize(
+    ("holder", "read"),
+    [
+        (lambda x: {"scale": x}, lambda held: held["scale"]),
+        (lambda x: [[x]], lambda held: held[0][0]),
+        (lambda x: types.SimpleNamespace(scale=x, unused=object()), lambda held: held.scale),
+        (lambda x: pd.Series([x]), lambda held: held.sum()),
+        (lambda x: slice(x), lambda held: held.stop),
+    ],
+)
+def test_a_change_inside_what_post_refers_to_draws_a_warning(path, holder, read):
+    def run(scale):
+        held = holder(scale)
+        return ng.sweep(echo(), {"x": 1.0}, "out", device="cpu", store=path, post=lambda p: {"y": read(held)})
+
+    assert run(2).y == run(2).y == 2
+    with pytest.warns(RuntimeWarning, match="that post refers to has changed"):
+        run(3)
 
 
 def test_an_edited_kernel_is_another_sweep(path):

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from types import CellType, CodeType, FunctionType, MethodType
+import inspect
+import itertools
+import sysconfig
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 _DEPTH = 4
+#: `reach_identity` looks at so many objects at most, and at tables of so many elements.
+_MOST_OBJECTS, _MOST_ELEMENTS = 10**5, 2**24
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def _code(code: CodeType) -> Any:
@@ -28,6 +35,13 @@ def _contents(cell: CellType) -> Any:
         return None
 
 
+def _used(function: FunctionType) -> list[Any]:
+    scope = function.__globals__
+    used = [scope[name] for name in _names(function.__code__) if name in scope]
+    used += [_contents(cell) for cell in function.__closure__ or ()]
+    return [*used, function.__defaults__, tuple((function.__kwdefaults__ or {}).items())]
+
+
 def _value(value: Any, depth: int) -> Any:
     """Describe a value by its contents. A list or a dict may be a log, so only its type counts."""
     if value is None or isinstance(value, int | float | complex | str | bytes):
@@ -42,10 +56,7 @@ def _value(value: Any, depth: int) -> Any:
     if depth and isinstance(value, MethodType):
         return _value(value.__func__, depth), _attributes(value.__self__, depth - 1)
     if depth and isinstance(value, FunctionType):
-        used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
-        used += [_contents(cell) for cell in value.__closure__ or ()]
-        used += [value.__defaults__, tuple((value.__kwdefaults__ or {}).items())]
-        return _code(value.__code__), [_value(item, depth - 1) for item in used]
+        return _code(value.__code__), [_value(item, depth - 1) for item in _used(value)]
     if depth and callable(value) and not hasattr(value, "__name__"):
         return _value(type(value).__call__, depth), _attributes(value, depth - 1)
     return getattr(value, "__name__", type(value).__name__)
@@ -57,3 +68,54 @@ def _attributes(owner: Any, depth: int) -> Any:
 
 def function_identity(function: Any) -> str:
     return hashlib.sha256(repr(_value(function, _DEPTH)).encode()).hexdigest()
+
+
+def _inside(value: Any, names: set[str]) -> Iterator[Any]:
+    """Yield what `value` holds. Of attributes, only those that the code seen so far `names` count."""
+    if isinstance(value, FunctionType):
+        if not value.__code__.co_filename.startswith(_LIBRARIES):
+            names.update(_names(value.__code__))
+            yield repr(_code(value.__code__))
+            yield from _used(value)
+    elif isinstance(value, dict):
+        yield from itertools.chain.from_iterable(value.items())
+    elif isinstance(value, list | tuple):
+        yield from value
+    elif isinstance(value, set | frozenset):
+        yield from sorted(repr(_value(item, _DEPTH)) for item in value)
+    elif isinstance(value, slice | range):
+        yield from (value.start, value.stop, value.step)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif type(value).__module__.partition(".")[0] in ("pandas", "xarray") and hasattr(value, "to_numpy"):
+        yield value.to_numpy() if value.size <= _MOST_ELEMENTS else None
+    elif not (isinstance(value, ModuleType) and str(vars(value).get("__file__")).startswith(_LIBRARIES)):
+        for name in ("__call__", "py_func", *sorted(names)):
+            if (found := inspect.getattr_static(value, name, None)) is not None:
+                yield found
+
+
+def _walk(root: Any, names: set[str]) -> str:
+    digest, waiting, seen = hashlib.sha256(), [root], set()
+    for value in waiting:
+        plain = value is None or isinstance(
+            value, int | float | complex | str | bytes | np.ndarray | np.generic
+        )
+        digest.update(repr(_value(value, 0) if plain else type(value).__name__).encode())
+        if not plain and id(value) not in seen:
+            seen.add(id(value))
+            waiting += itertools.islice(_inside(value, names), _MOST_OBJECTS - len(waiting))
+    return digest.hexdigest()[:32]
+
+
+def reach_identity(function: Any) -> str:
+    """Identify also the contents of the lists, dicts, tables and objects that a function refers to.
+
+    These may be logs as well as settings, so a difference is a reason for doubt and no proof.
+    """
+    names: set[str] = set()
+    # Code that is met late may name attributes of an object that was met early.
+    _walk(function, names)
+    return _walk(function, names)

@@ -20,11 +20,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph import _checks as check
+from numgraph._errors import user_line
 from numgraph._sweep.chunks import Chunks
 from numgraph._sweep.extras import require
 from numgraph._sweep.fingerprint import MEANINGS
+from numgraph._sweep.identity import reach_identity
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Study
-from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
+from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Post, Status, any_result, blank
 from numgraph._sweep.result import Rows, Schema, dims_of, other_names, point_bytes, schema_of
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 #: A chunk is the work that an interruption can lose, so even small results are cut into this many.
 _LEAST_CHUNKS, _MOST_CHUNK_BYTES = 32, 2**23
+_POST_VALUES = "numgraph_post_values"
 _BOOL, _BYTE = np.dtype(bool), np.dtype(np.int8)
 
 
@@ -70,10 +73,11 @@ def _consolidate(path: Path) -> None:
 class Store:
     """Nothing is written until there are results, and nothing at all to a store that is refused."""
 
-    def __init__(self, path: Path, study: Study, fingerprint: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, study: Study, fingerprint: Mapping[str, str], post: Post | None) -> None:
         self.path, self._points, self._schema = path, study.points, study.schema
         self._point_bytes = study.point_bytes
         self._identity = {f"fingerprint_{part}": digest for part, digest in fingerprint.items()}
+        self._post_values = {} if post is None else {_POST_VALUES: reach_identity(post)}
         self._group: Any = None
         self._arrays: dict[str, Any] = {}
         self._filling: dict[int, Rows] = {}
@@ -128,9 +132,19 @@ class Store:
             self._status = self._group["status"]
             self._chunks = Chunks(self._points.shape, self._status.chunks)
             self._read_variables()
+            self._warn_if_post_differs()
         except BaseException:
             self.close()
             raise
+
+    def _warn_if_post_differs(self) -> None:
+        if any(self._group.attrs.get(key, digest) != digest for key, digest in self._post_values.items()):
+            message = (
+                f"a list, dict or object that post refers to has changed since the store {self.path} was "
+                "begun, and its finished points are not computed again. If post's results depend on that, "
+                "give store= a new path."
+            )
+            warnings.warn_explicit(message, RuntimeWarning, *user_line())
 
     def _read_variables(self) -> None:
         types = json.loads(self._group.attrs["numgraph_variables"])
@@ -147,7 +161,7 @@ class Store:
         most = _MOST_CHUNK_BYTES // (point_bytes(schema) if schema else self._point_bytes)
         most = min(most, -(-points.size // _LEAST_CHUNKS), MOST_POINTS_AT_ONCE)
         self._chunks = Chunks.of_at_most(most, points.shape)
-        attrs = {"numgraph_format": FORMAT, "numgraph_variables": "{}", **self._identity}
+        attrs = {"numgraph_format": FORMAT, "numgraph_variables": "{}", **self._identity, **self._post_values}
         if others := [name for name in coords if name not in points.dims and name.split() == [name]]:
             attrs["coordinates"] = " ".join(others)
         draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}.partial")
@@ -229,7 +243,6 @@ class Store:
         for number, share in self._chunks.split(outcome.points):
             if number not in self._filling:
                 self._filling[number] = Rows(self._chunks.span(number), self._schema)
-            self._filling[number].conform({} if outcome.variables else self._schema)
             variables = {name: values[share] for name, values in outcome.variables.items()}
             self._filling[number].put(Outcome(outcome.points[share], variables, outcome.status[share], None))
             if not self._filling[number].missing:

@@ -170,7 +170,7 @@ class Sweep:
             if self._store is None:
                 rows = result.Rows(range(size), study.schema)
                 return result.dataset(rows, study.points, fill(rows, [rows.span] if size else []))
-            with closing(Store(self._store, study, fingerprint(self._job, study, solver.label))) as store:
+            with closing(Store(self._store, study, fingerprint(job, study, solver.label), job.post)) as store:
                 return store.dataset(fill(store, store.missing()))
 
     def _gather(self, outcomes: Iterator[Outcome], sink: result.Rows | Store, size: int, done: int) -> None:
