@@ -30,6 +30,15 @@ class Job(NamedTuple):
     specialize: bool
 
 
+def output_names(given: Any) -> tuple[str, ...]:
+    if not isinstance(given, str | list | tuple):
+        raise TypeError(f"outputs must be a list of the names of arrays, not {check.shown(given)}")
+    names = [check.text(name, "each of outputs") for name in ([given] if isinstance(given, str) else given)]
+    if not names:
+        raise ValueError("outputs must name at least one array")
+    return tuple(dict.fromkeys(names))
+
+
 def pieces(spans: Iterable[range], size: int) -> Iterator[range]:
     return (span[n : n + size] for span in spans for n in range(0, len(span), size))
 

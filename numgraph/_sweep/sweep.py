@@ -23,7 +23,7 @@ from numgraph._run.tracing import traced
 from numgraph._sweep import result
 from numgraph._sweep.cluster import Cluster
 from numgraph._sweep.fingerprint import fingerprint
-from numgraph._sweep.job import Job, Study
+from numgraph._sweep.job import Job, Study, output_names
 from numgraph._sweep.model import detach
 from numgraph._sweep.outcome import Outcome, Status
 from numgraph._sweep.points import Points
@@ -106,19 +106,12 @@ class Sweep:
             raise TypeError(
                 f"model must be an ng.Graph or a function that returns one, not {check.shown(model)}"
             )
-        if not isinstance(outputs, str | list | tuple):
-            raise TypeError(f"outputs must be a list of the names of arrays, not {check.shown(outputs)}")
-        names = [
-            check.text(name, "each of outputs")
-            for name in ([outputs] if isinstance(outputs, str) else outputs)
-        ]
-        if not names:
-            raise ValueError("outputs must name at least one array")
+        names = output_names(outputs)
         tuning = read_tuning(tuning)
         callbacks.refuse_inside()
         self._job = Job(
             detach(model) if isinstance(model, Graph) else model,
-            tuple(dict.fromkeys(names)),
+            names,
             None if post is None else check.function(post, "post"),
             None if device is None else check.text(device, "device"),
             check.choice(strategy, "strategy", STRATEGIES),

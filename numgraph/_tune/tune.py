@@ -16,6 +16,7 @@ from numgraph._graph.graph import Graph
 from numgraph._run import callbacks
 from numgraph._run.device import open_device
 from numgraph._run.tracing import traced
+from numgraph._sweep.job import output_names
 from numgraph._tune.compare import Tolerance
 from numgraph._tune.judge import Judge
 from numgraph._tune.playoff import Playoff
@@ -35,17 +36,6 @@ def _amount(value: Any, what: str) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{what} must be finite and not negative, not {value}")
     return float(value)
-
-
-def _names(outputs: Any) -> list[str] | None:
-    if outputs is None:
-        return None
-    if not isinstance(outputs, str | list | tuple):
-        raise TypeError(f"outputs must be a list of the names of arrays, not {check.shown(outputs)}")
-    names = [check.text(n, "each of outputs") for n in ([outputs] if isinstance(outputs, str) else outputs)]
-    if not names:
-        raise ValueError("outputs must name at least one array")
-    return list(dict.fromkeys(names))
 
 
 @contextmanager
@@ -138,7 +128,7 @@ def tune(
         raise ValueError("budget must be more than 0 seconds")
     progress = None if progress is None else check.flag(progress, "progress")
     callbacks.refuse_inside()
-    given = model, Space(space), _names(outputs), open_device(device)
+    given = model, Space(space), None if outputs is None else output_names(outputs), open_device(device)
     subject = Subject(*given) if points is None else SweepSubject(*given, points)
     judge = Judge(subject, tolerance)
     with traced("numgraph tune"), _bar(progress, began, budget) as report:
