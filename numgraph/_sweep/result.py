@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from numgraph._errors import OutOfMemoryError
 from numgraph._run.device import open_device
-from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, blank
+from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
 from numgraph._sweep.points import Points
 
 if TYPE_CHECKING:
@@ -35,7 +35,13 @@ def dims_of(name: str, ndim: int, points: Points) -> tuple[str, ...]:
         raise ValueError(
             f"a result cannot be named {name!r}: the dataset has a coordinate or a status of that name"
         )
-    return (*points.dims, *(f"{name}_dim_{n}" for n in range(ndim)))
+    dims = (*points.dims, *(f"{name}_dim_{n}" for n in range(ndim)))
+    points.refuse_twin_dims(dims)
+    return dims
+
+
+def other_names(returned: Iterable[str], earlier: Iterable[str]) -> ValueError:
+    return ValueError(f"post returned {list(returned)}, but {list(earlier)} for another point")
 
 
 class Rows:
@@ -62,10 +68,12 @@ class Rows:
 
     def conform(self, schema: Schema) -> None:
         """Make room for values of this schema, widening types where `post` has returned several."""
-        if not self.variables:
+        if schema and not self.variables:
+            if any_result(self.status):
+                raise other_names(schema, [])
             self._declare(schema)
         if schema and schema.keys() != self.variables.keys():
-            raise ValueError(f"post returned {list(schema)}, but {list(self.variables)} for another point")
+            raise other_names(schema, self.variables)
         for name, (shape, dtype) in schema.items():
             held = self.variables[name]
             if shape != held.shape[1:]:
@@ -80,6 +88,8 @@ class Rows:
         rows: Any = outcome.points - self.span.start
         if rows[-1] - rows[0] == len(rows) - 1:
             rows = slice(rows[0], rows[-1] + 1)
+        if self.variables and not outcome.variables and any_result(outcome.status):
+            raise other_names([], self.variables)
         self.conform(schema_of(outcome.variables))
         for name, values in outcome.variables.items():
             self.variables[name][rows] = values
@@ -102,18 +112,4 @@ def dataset(rows: Rows, points: Points, attrs: Mapping[str, Any]) -> xarray.Data
         for name, values in rows.complete().variables.items()
     }
     variables["status"] = points.dims, rows.status.reshape(points.shape), STATUS_ATTRS
-    coords = points.coords()
-    if not hasattr(xarray.Dataset, "_construct_direct") or any(
-        v.dtype.kind not in "iuf" or v.itemsize < 4 for _, v in coords.values()
-    ):
-        return xarray.Dataset(variables, coords, attrs)
-    # The constructor aligns and merges what already fits, which is half the cost of a one-point call.
-    made: dict[Any, Any] = {name: xarray.Variable(*parts) for name, parts in variables.items()}
-    indexes: dict[Any, Any] = {}
-    for name, (dim, values) in coords.items():
-        if name == dim:
-            indexes[name] = xarray.indexes.PandasIndex(values, dim, values.dtype)
-            made |= indexes[name].create_variables()
-        else:
-            made[name] = xarray.Variable((dim,), values, fastpath=True)
-    return xarray.Dataset._construct_direct(made, set(coords), attrs=dict(attrs), indexes=indexes)
+    return xarray.Dataset(variables, points.coords(), attrs)

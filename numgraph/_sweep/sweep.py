@@ -23,7 +23,7 @@ from numgraph._run.tracing import traced
 from numgraph._sweep import result
 from numgraph._sweep.cluster import Cluster
 from numgraph._sweep.fingerprint import fingerprint
-from numgraph._sweep.job import Job, Study
+from numgraph._sweep.job import Job, Study, output_names
 from numgraph._sweep.model import detach
 from numgraph._sweep.outcome import Outcome, Status
 from numgraph._sweep.points import Points
@@ -106,19 +106,12 @@ class Sweep:
             raise TypeError(
                 f"model must be an ng.Graph or a function that returns one, not {check.shown(model)}"
             )
-        if not isinstance(outputs, str | list | tuple):
-            raise TypeError(f"outputs must be a list of the names of arrays, not {check.shown(outputs)}")
-        names = [
-            check.text(name, "each of outputs")
-            for name in ([outputs] if isinstance(outputs, str) else outputs)
-        ]
-        if not names:
-            raise ValueError("outputs must name at least one array")
+        names = output_names(outputs)
         tuning = read_tuning(tuning)
         callbacks.refuse_inside()
         self._job = Job(
             detach(model) if isinstance(model, Graph) else model,
-            tuple(dict.fromkeys(names)),
+            names,
             None if post is None else check.function(post, "post"),
             None if device is None else check.text(device, "device"),
             check.choice(strategy, "strategy", STRATEGIES),
@@ -132,7 +125,7 @@ class Sweep:
         self._solver: Solver | Cluster | None = (
             Solver(self._job) if client is None else Cluster(client, self._job)
         )
-        self._lock = threading.Lock()
+        self._lock, self._busy = threading.RLock(), False
         if tuning is not None:
             tuning._warn_if_elsewhere(self._solver.name)
 
@@ -140,9 +133,20 @@ class Sweep:
         """Run `points`, in any form that `sweep` takes."""
         return self._run(points, once=False)
 
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._lock:
+            if self._busy:
+                raise ValueError("a sweep cannot be used by its own post or model function; open another one")
+            try:
+                self._busy = True
+                yield
+            finally:
+                self._busy = False
+
     def _run(self, given: Any, once: bool) -> xarray.Dataset:
         callbacks.refuse_inside()
-        with self._lock, traced("numgraph sweep"):
+        with self._alone(), traced("numgraph sweep"):
             solver, report, began = self._solver, Report(), time.perf_counter()
             if solver is None:
                 raise ClosedError("this sweep is closed")
@@ -159,7 +163,7 @@ class Sweep:
             if self._store is None:
                 rows = result.Rows(range(size), study.schema)
                 return result.dataset(rows, study.points, fill(rows, [rows.span] if size else []))
-            with closing(Store(self._store, study, fingerprint(self._job, study, solver.label))) as store:
+            with closing(Store(self._store, study, fingerprint(job, study, solver.label), job.post)) as store:
                 return store.dataset(fill(store, store.missing()))
 
     def _gather(self, outcomes: Iterator[Outcome], sink: result.Rows | Store, size: int, done: int) -> None:
@@ -188,7 +192,7 @@ class Sweep:
 
     def close(self) -> None:
         """Release the device's memory."""
-        with self._lock:
+        with self._alone():
             if self._solver is not None:
                 self._solver.close()
             self._solver = None

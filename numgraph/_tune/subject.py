@@ -27,7 +27,7 @@ from numgraph._plan.steps import Call, Entry, Program, Settings
 from numgraph._run.values import defaults
 from numgraph._sweep.family import Member
 from numgraph._sweep.model import Model, detach
-from numgraph._tune.choice import Choice, Knob, apply, arguments_of, fingerprint, whole
+from numgraph._tune.choice import Choice, Knob, apply, arguments_of, fingerprint, graph_key, whole
 from numgraph._tune.compare import checked_arrays, written_names
 from numgraph._tune.running import GraphRun, Owned
 from numgraph._tune.shorten import Shortened, shorten
@@ -92,6 +92,8 @@ class Subject:
         self._models: dict[Any, Model] = {}
         self._identities: dict[Any, str] = {}
         self._planned: list[_Planned] = []
+        #: Whether trials can be kept: so far, every graph has been of code that numgraph compiles.
+        self.cacheable = True
         self.outputs = outputs
         first = self.model({})
         space.check(first.body)
@@ -99,25 +101,25 @@ class Subject:
             # Working arrays may differ from one value of an argument to the next.
             self.outputs = written_names(first) or None
         checked_arrays(first, self.outputs)
-        #: Code that numgraph did not compile can change without a trace, so its trials are not kept.
-        self.cacheable = not any(
-            isinstance(item.op, ops.Capture) or (isinstance(item.op, ops.Launch) and item.op.code is None)
-            for item in walk(*first.body.items)
-        )
 
     def arguments(self, choice: Choice) -> dict[str, Any]:
         return self.untuned_arguments | arguments_of(choice)
 
-    def _key(self, choice: Choice) -> Any:
-        return frozenset((name, id(value)) for name, value in arguments_of(choice).items())
-
     def _build(self, arguments: dict[str, Any]) -> Model:
         return detach(self.source if isinstance(self.source, Graph) else self.source(**arguments))
 
+    def _noted(self, model: Model) -> Model:
+        """Code that numgraph did not compile can change without a trace."""
+        self.cacheable &= not any(
+            isinstance(item.op, ops.Capture) or (isinstance(item.op, ops.Launch) and item.op.code is None)
+            for item in walk(*model.body.items)
+        )
+        return model
+
     def model(self, choice: Choice) -> Model:
         """Return the untuned graph for the arguments of `choice`."""
-        key = self._key(choice)
-        model = self._models.pop(key, None) or self._build(self.arguments(choice))
+        key = graph_key(choice)
+        model = self._models.pop(key, None) or self._noted(self._build(self.arguments(choice)))
         self._models[key] = model
         if len(self._models) > _KEPT_MODELS:
             del self._models[next(old for old in self._models if old)]
@@ -129,7 +131,7 @@ class Subject:
 
     def identity(self, choice: Choice) -> str:
         """Identify the code, shapes and contents that `choice` starts from."""
-        key = self._key(choice)
+        key = graph_key(choice)
         if key not in self._identities:
             self._identities[key] = self._identify(choice)
         return self._identities[key]
@@ -159,7 +161,7 @@ class Subject:
         self._planned = []
         for choice in choices if self.device.ordinal is not None else ():
             # Each value of an argument has arrays of its own, and there may be no room for many.
-            if self._key(choice) in self._models:
+            if graph_key(choice) in self._models:
                 with contextlib.suppress(Error, ValueError):
                     self._planned.append(self._plan(choice, passes))
         forms = {form for planned in self._planned for form in planned.forms()}
@@ -171,7 +173,7 @@ class Subject:
         options = []
         for name, given in self.space.arguments.items():
             values = tuple(v for v in map(_plain, given) if not _same(v, self.untuned_arguments[name]))
-            options += [Option(Knob("argument", name), values, values)] if values else []
+            options += [Option(Knob("argument", name), values)] if values else []
         return options
 
     def options(self, choice: Choice, passes: int | None) -> list[Option]:
