@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from numgraph import _checks as check
 from numgraph._errors import NoValueError, user_line
 from numgraph._graph import current
-from numgraph._graph.expr import Expr, whole_number
+from numgraph._graph.expr import Expr, is_scalar, whole_number
 
 if TYPE_CHECKING:
     from numgraph._graph.graph import Graph
@@ -263,6 +263,15 @@ class Array:
         )
 
     __array__ = __bool__ = copy_to_host
+
+    def __eq__(self, other: object) -> bool:
+        if is_scalar(other):
+            raise TypeError(
+                f"{self} cannot be compared with a number; compare an element: array[0] == {other}"
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""

@@ -9,26 +9,31 @@ from typing import Any
 
 from numgraph import _checks as check
 from numgraph._errors import refusal, user_frame
-from numgraph._graph import frames
-from numgraph._graph.expr import Expr
+from numgraph._graph import bytecode, frames
 from numgraph._graph.loops import Container
-from numgraph._graph.nodes import Node
 
 
 @contextmanager
 def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
     """Collect one body. If it fails, the node is left without it."""
-    graph, watched = node._graph, [frame]
-    before = frames.snapshot(watched)
+    graph, watched = node._graph, frames.frames_from(frame)
+    before = frames.Variables(watched)
     scope = node._open(case)
     try:
         yield
         graph._check_sound()
         if graph._scope is not scope:
             raise refusal("a loop inside this branch was left open", node._line)
+        if any(map(bytecode.skips_work, watched)):
+            raise refusal(
+                "the branch is left by continue, break or return, but Python then skips what follows whether "
+                "or not the device takes the branch. Put what follows in `with g.otherwise():`; to end a "
+                "loop, use g.loop(n, until=lambda: ...).",
+                node._line,
+            )
         # In a loop's later passes, the body's own variables already hold values from the pass before.
         if scope.model is None:
-            _check_unchanged(node, before, frames.snapshot(watched), frame)
+            _check_unchanged(node, before, frames.Variables(watched), watched[-1])
         node._scopes.append(scope)
     except BaseException:
         for inner in scope.nodes:
@@ -39,16 +44,13 @@ def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
         graph._version += 1
 
 
-def _check_unchanged(node: Node, before: frames.Snapshot, after: frames.Snapshot, frame: FrameType) -> None:
-    outside = list(node._scope.chain())
-    for path, _, new in frames.changes(before, after):
-        local = isinstance(new.value, Expr) and any(
-            origin.scope not in outside for origin in new.value.origins
-        )
-        if not local and path not in frames.loop_variables(frame.f_code):
-            fix = (
-                "Exchange contents with g.swap" if new.array is not None else "Keep it in a one-element array"
-            )
+def _check_unchanged(
+    node: Container, before: frames.Variables, after: frames.Variables, frame: FrameType
+) -> None:
+    for path, _, new in frames.rebound(before, after, frame):
+        if not node._holds_value_of(new.value):
+            fix = "Keep it in a one-element array" if new.array is None else "Exchange contents with g.swap"
+            fix = "Launch inside the branch" if path in after.code else fix
             raise refusal(
                 f"`{path}` is set inside a branch, but Python sets it whether or not the device takes the "
                 f"branch. {fix}, or give the variable inside the branch a name of its own.",

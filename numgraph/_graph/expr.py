@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -142,7 +143,11 @@ class Expr:
     def __ne__(self, other: Any) -> Any:
         return _operator(np.not_equal)(self, other)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        # A set or a dict of numbers would never find it: `t in {100, 200}` would be false in every pass.
+        if self.origins and not sys._getframe(1).f_globals.get("__name__", "").startswith("numgraph."):
+            self._no_value()
+        return object.__hash__(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Expr:
         if method != "__call__" or keywords or ufunc.nout != 1 or not all(map(is_scalar, operands)):

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
-import dis
 import enum
 import functools
 import inspect
 import numbers
+import operator
+import pickle
+import random
 import sys
 import sysconfig
-from types import CodeType, FrameType, ModuleType, SimpleNamespace
+from collections.abc import Iterable
+from types import CodeType, FrameType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numgraph._compile._numba.typesystem import is_dispatcher
+from numgraph._compile.kernel import Kernel
+from numgraph._config import LaunchConfig
+from numgraph._graph import bytecode
 from numgraph._graph.arrays import Array
 from numgraph._graph.expr import Expr
 from numgraph._graph.foreign import as_array, checksum
 
 _DEPTH = 3
 _CONTAINERS = (dict, list, tuple, collections.deque)
+_PLAIN = (numbers.Number, np.number, np.bool_, np.datetime64, enum.Enum, str, bytes)
 _MOST_ITEMS = 1000
 _MOST_BYTES = 2**22
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SEQUENCE_ITERATORS = tuple(map(type, (iter([0]), iter((0,)), iter(range(1)), iter(np.zeros(1)))))
 
 
 class Held(NamedTuple):
@@ -38,73 +48,89 @@ class Held(NamedTuple):
 Snapshot = dict[str, Held]
 
 
+class Variables:
+    """What some frames hold at one moment, by the path that leads to it from a variable."""
+
+    def __init__(self, frames: list[FrameType]) -> None:
+        #: Numbers, expressions and arrays.
+        self.values: Snapshot = {}
+        #: Kernels, functions and launch configurations. Each pass of a loop may make its own.
+        self.code: Snapshot = {}
+        #: Random generators and iterators, which change when something is drawn from them.
+        self.sources: Snapshot = {}
+        taken: set[str] = set()
+        for frame in reversed(frames):
+            variables = _variables_of(frame)
+            for name, value in variables.items():
+                path = f"{frame.f_code.co_name}.{name}" if name in taken else name
+                self._visit(path, value, _DEPTH, frame.f_code, solver=name == "self")
+            taken |= variables.keys()
+            if "random" in frame.f_code.co_names:
+                self.sources["np.random"] = Held(None, pickle.dumps(np.random.get_state(legacy=False)))
+                self.sources["random"] = Held(None, random.getstate())
+
+    def _visit(self, path: str, value: Any, depth: int, code: CodeType, solver: bool = False) -> None:
+        if isinstance(value, Expr):
+            self.values[path] = Held(value, value.key)
+        elif isinstance(value, _PLAIN):
+            self.values[path] = Held(value, repr(value))
+        elif (array := _array_or_none(value)) is not None:
+            small = array.storage.kind == "host" and array.nbytes <= _MOST_BYTES
+            self.values[path] = Held(value, checksum(array.storage.owner) if small else None, array)
+        elif isinstance(value, set) or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
+            self.values[path] = Held(f"{len(value)} items", len(value))
+        elif (state := _state_of(value)) is not None:
+            self.sources[path] = Held(value, state)
+        else:
+            if isinstance(value, LaunchConfig | Kernel) or callable(value):
+                self.code[path] = Held(value, value if isinstance(value, LaunchConfig) else id(value))
+            for suffix, member in _members(value, code, solver) if depth else ():
+                self._visit(path + suffix, member, depth - 1, code)
+
+
 def frames_from(frame: FrameType) -> list[FrameType]:
     """Return `frame`, and, if it is a generator's, the frames that drive it."""
     frames = [frame]
-    while frames[-1].f_code.co_flags & inspect.CO_GENERATOR and frames[-1].f_back is not None:
-        frames.append(frames[-1].f_back)
+    while frames[-1].f_code.co_flags & inspect.CO_GENERATOR:
+        caller = frames[-1].f_back
+        while caller is not None and caller.f_globals.get("__name__") == "contextlib":
+            caller = caller.f_back
+        if caller is None:
+            break
+        frames.append(caller)
     return frames
 
 
-@functools.lru_cache(maxsize=256)
-def loop_variables(code: CodeType) -> frozenset[str]:
-    """Return the names that are targets of `for` statements."""
-    names, after_for = set(), False
-    for instruction in dis.get_instructions(code):
-        if after_for and instruction.opname.startswith("STORE_"):
-            target = instruction.argval
-            names.add(target[0] if isinstance(target, tuple) else target)
-        elif not instruction.opname.startswith(("UNPACK_", "EXTENDED_ARG")):
-            after_for = instruction.opname == "FOR_ITER"
-    return frozenset(names)
-
-
-def left_on_purpose(frame: FrameType) -> bool:
-    """Whether `frame` is dropping a loop's iterator by `break` or `return`, and not by an exception."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
-
-
-def snapshot(frames: list[FrameType]) -> Snapshot:
-    found: Snapshot = {}
-    for frame in frames:
-        variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
-        top_level = frame.f_locals is frame.f_globals
-        # A notebook keeps its history in names that begin with an underscore.
-        variables |= {
-            name: value
-            for name, value in frame.f_locals.items()
-            if not (top_level and (name.startswith("_") or name in ("In", "Out"))) and name.isidentifier()
-        }
-        for name, value in variables.items():
-            _visit(found, name, value, _DEPTH, solver=name == "self")
-    return found
+def _variables_of(frame: FrameType) -> dict[str, Any]:
+    variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+    top_level = frame.f_locals is frame.f_globals
+    # A notebook keeps its history in names that begin with an underscore.
+    return variables | {
+        name: value
+        for name, value in frame.f_locals.items()
+        if not (top_level and (name.startswith("_") or name in ("In", "Out"))) and name.isidentifier()
+    }
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(cls: type) -> bool:
-    if cls.__module__.partition(".")[0] in ("numgraph", "numba", "builtins"):
+def _is_users(module_name: str) -> bool:
+    """Whether a module is part of a simulation: it is not installed, or it has to do with kernels."""
+    package = module_name.partition(".")[0]
+    if package in ("numgraph", "numba") or package in sys.stdlib_module_names:
         return False
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return cls is SimpleNamespace or not (
-        file.startswith(_INSTALLED) or cls.__module__ in sys.stdlib_module_names
+    members = getattr(sys.modules.get(module_name), "__dict__", {})
+    return not (members.get("__file__") or "").startswith(_INSTALLED) or any(
+        is_dispatcher(value) or (type(value) is ModuleType and value.__name__ in ("numba.cuda", "numgraph"))
+        for value in list(members.values())
     )
 
 
-def _visit(found: Snapshot, path: str, value: Any, depth: int, solver: bool = False) -> None:
-    if isinstance(value, Expr):
-        found[path] = Held(value, value.key)
-    elif isinstance(value, numbers.Number | np.number | np.bool_ | np.datetime64 | enum.Enum | str | bytes):
-        found[path] = Held(value, repr(value))
-    elif isinstance(value, ModuleType | type) or inspect.isroutine(value):
-        pass
-    elif (array := _array_or_none(value)) is not None:
-        small = array.storage.kind == "host" and array.nbytes <= _MOST_BYTES
-        found[path] = Held(value, checksum(array.storage.owner) if small else None, array)
-    elif isinstance(value, set) or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
-        found[path] = Held(f"{len(value)} items", len(value))
-    elif depth:
-        for suffix, member in _members(value, solver):
-            _visit(found, path + suffix, member, depth - 1)
+def _state_of(value: Any) -> Any:
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return pickle.dumps(value)
+    if type(value) is random.Random:
+        return value.getstate()
+    return operator.length_hint(value) if isinstance(value, _SEQUENCE_ITERATORS) else None
 
 
 def _array_or_none(value: Any) -> Array | None:
@@ -117,19 +143,42 @@ def _array_or_none(value: Any) -> Array | None:
     return None
 
 
-def _members(value: Any, solver: bool) -> list[tuple[str, Any]]:
+def _members(value: Any, code: CodeType, solver: bool) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
         return [(f"[{key!r}]", item) for key, item in value.items()]
     if isinstance(value, list | tuple | collections.deque):
         return [(f"[{n}]", item) for n, item in enumerate(value)]
+    if isinstance(value, MethodType):
+        return _members(value.__self__, code, solver=False)
     cls: Any = type(value)
-    if not (solver or _is_users(cls)):
-        return []
+    if isinstance(value, ModuleType | type):
+        if _is_users(str(value.__module__ if isinstance(value, type) else vars(value).get("__name__"))):
+            return _attributes(value, code.co_names)
+        return _attributes(value, bytecode.assigned_attributes(code))
+    if not (solver or cls in (SimpleNamespace, argparse.Namespace) or _is_users(cls.__module__)):
+        # A library's object may keep counts of its own, such as a progress bar's.
+        return _attributes(value, bytecode.assigned_attributes(code))
     slots = [
         name for base in cls.__mro__ for name, slot in vars(base).items() if inspect.ismemberdescriptor(slot)
     ]
     attributes = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
     return [(f".{name}", item) for name, item in attributes.items() if not name.startswith("__")]
+
+
+def _attributes(value: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
+    known = vars(value) if names and type(value).__dictoffset__ else {}
+    return [(f".{name}", known[name]) for name in names if name in known]
+
+
+def rebound(before: Variables, after: Variables, frame: FrameType) -> list[tuple[str, Held, Held]]:
+    """List what the body that `frame` has just ended has set, and what may matter afterwards."""
+    counters = bytecode.loop_variables(frame.f_code)
+    return [
+        (path, old, new)
+        for path, old, new in changes(before.values | before.code, after.values | after.code)
+        if not (path in counters or (path in after.code and path.isidentifier()))
+        or bytecode.read_later(frame, path)
+    ]
 
 
 def changes(before: Snapshot, after: Snapshot) -> list[tuple[str, Held, Held]]:

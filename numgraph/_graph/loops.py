@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from numgraph._errors import GraphError, Line, refusal, user_frame
-from numgraph._graph import frames, ops
+from numgraph._graph import bytecode, frames, ops
 from numgraph._graph.arrays import Array
+from numgraph._graph.blueprint import arrays_in
 from numgraph._graph.expr import INT, Expr, Origin, condition
 from numgraph._graph.nodes import Node, Scope
 from numgraph._graph.rotation import Move, Rotation, explain
@@ -44,6 +47,11 @@ class Container(Node):
         self._graph._scope = scope
         return scope
 
+    def _holds_value_of(self, value: Any) -> bool:
+        """Whether `value` needs an element or an index of the body, so that any later use is refused."""
+        outside = list(self._scope.chain())
+        return isinstance(value, Expr) and any(origin.scope not in outside for origin in value.origins)
+
     def _abandon(self) -> None:
         self._graph._scope = self._scope
         self._graph._version += 1
@@ -56,12 +64,14 @@ class LoopNode(Container):
     """The node of `Graph.loop`. Iterate over it to write the body."""
 
     def __iter__(self) -> Iterator[Expr]:
-        return _Tracer(self._begin())
+        return _Tracer(self._begin(), wrapped=bytecode.running(sys._getframe(1)) != "GET_ITER")
 
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Expr) or isinstance(b, Expr):
         return isinstance(a, Expr) and isinstance(b, Expr) and a.key == b.key
+    if isinstance(a, Array) or isinstance(b, Array):
+        return a is b
     return bool(a is b or a == b or _same_function(a, b))
 
 
@@ -77,12 +87,19 @@ def _shown(value: Any, op: ops.Op) -> Any:
     return op.given.args[0] if isinstance(op, ops.Fill) and isinstance(value, bytes) else value
 
 
+def _operands(node: Node) -> list[tuple[str, Any]]:
+    operands = [(place, value) for place, value, _ in node._op.parts()]
+    if isinstance(node._op, ops.Embed):
+        operands += [("an array of the embedded graph", array) for array, _ in arrays_in(node._freeze())]
+    return operands
+
+
 def _compare(before: Scope, after: Scope, line: Line) -> Iterator[Move]:
     """Yield how each array operand changed. Refuse any other difference."""
     for old, new in zip(before.nodes, after.nodes):
-        olds, news = list(old._op.parts()), list(new._op.parts())
+        olds, news = _operands(old), _operands(new)
         shapes = [(n.kind, n.name, n._after, [s.case for s in n._scopes]) for n in (old, new)]
-        for (place, a, _), (_, b, _) in zip(olds, news) if old.kind == new.kind else ():
+        for (place, a), (_, b) in zip(olds, news) if old.kind == new.kind else ():
             if isinstance(a, Array) and isinstance(b, Array):
                 yield Move(place, a, b, new._line)
             elif not _same(a, b):
@@ -107,14 +124,26 @@ def _differs(line: Line) -> GraphError:
     )
 
 
+def _stateful_holder(iterator: Iterator[Any]) -> str | None:
+    """Name the `zip`, `islice` or the like that holds `iterator`. Python offers no other way to see one."""
+    holders = gc.get_referrers(iterator)
+    groups = [holder for holder in holders if type(holder) is tuple and len(holder) > 1]
+    for cls in map(type, holders + (gc.get_referrers(*groups) if groups else [])):
+        if cls in (zip, map) or (cls.__module__ == "itertools" and cls is not itertools.chain):
+            return cls.__name__
+    return None
+
+
 class _Tracer(Iterator[Expr]):
     """Yields the index for two whole periods of the rotation: one to learn it, and one to check it."""
 
-    def __init__(self, node: LoopNode) -> None:
+    def __init__(self, node: LoopNode, wrapped: bool) -> None:
         self._node: LoopNode | None = node
+        #: Whether something other than a `for` statement asked for the iterator.
+        self._wrapped = wrapped
         self._frames: list[FrameType] = []
         self._passes: list[tuple[Scope, Expr, Expr | None]] = []
-        self._snapshots: list[frames.Snapshot] = []
+        self._snapshots: list[frames.Variables] = []
         self._moves: list[Move] = []
         self._open: tuple[Scope, Expr] | None = None
         self._period = 0
@@ -126,7 +155,7 @@ class _Tracer(Iterator[Expr]):
         try:
             self._frames = self._frames or frames.frames_from(user_frame())
             node._graph._check_sound()
-            self._snapshots.append(frames.snapshot(self._frames))
+            self._snapshots.append(frames.Variables(self._frames))
             if self._open is not None:
                 self._end_pass(node, *self._open)
             if not self._period or len(self._passes) < 2 * self._period:
@@ -178,7 +207,10 @@ class _Tracer(Iterator[Expr]):
                 f"the loop's arrays are not back in their places after {MAX_PERIOD} passes", node._line
             )
 
-    def _variable_moves(self, node: LoopNode, before: frames.Snapshot, after: frames.Snapshot) -> list[Move]:
+    def _variable_moves(
+        self, node: LoopNode, earlier: frames.Variables, later: frames.Variables
+    ) -> list[Move]:
+        before, after = earlier.values, later.values
         for path in sorted(before.keys() ^ after.keys()):
             raise refusal(
                 f"`{path}` comes or goes from one pass of the loop to the next, but a graph repeats a single "
@@ -207,6 +239,7 @@ class _Tracer(Iterator[Expr]):
     def _finish(self, node: LoopNode, rotation: Rotation) -> None:
         op = node._op
         assert isinstance(op, ops.Loop)
+        self._check_driver(node)
         self._check_first_pass(node, op, rotation)
         scope, index, until = self._passes[0]
         members = tuple(member for cycle in rotation.cycles for member in cycle)
@@ -217,21 +250,38 @@ class _Tracer(Iterator[Expr]):
         node._graph._version += 1
         self._node, self._frames = None, []
 
+    def _check_driver(self, node: LoopNode) -> None:
+        """Refuse what feeds or counts the passes in Python, even if those that were followed were alike."""
+        for path, _, _ in frames.changes(self._snapshots[1].sources, self._snapshots[-1].sources):
+            raise refusal(
+                f"the loop's body draws from `{path}`, but a graph repeats a single pass. Put the values "
+                "in an array before the loop, and index it: table[t].",
+                node._line,
+            )
+        empty = all(inner._hidden for inner in self._passes[0][0].nodes)
+        if empty and bytecode.running(self._frames[-1]) != "FOR_ITER":
+            raise refusal(
+                "the loop was used up before its body was written, as by list() or itertools.product. "
+                "Write `for t in g.loop(n):`, with any other loop inside or around it.",
+                node._line,
+            )
+        if self._wrapped and (wrapper := _stateful_holder(self)):
+            raise refusal(
+                f"the loop is inside {wrapper}(), which would act only in the few passes that Python runs. "
+                "Write `for t in g.loop(start, stop, step):`, and take other values from an array: table[t].",
+                node._line,
+            )
+
     def _check_first_pass(self, node: LoopNode, op: ops.Loop, rotation: Rotation) -> None:
         """A variable that the body sets for good has the wrong value afterwards if no pass runs."""
         bounds = op.start, op.stop, op.step
         if all(bound.op == "const" for bound in bounds) and range(*(int(bound.data) for bound in bounds)):
             return
-        counters = frames.loop_variables(self._frames[-1].f_code)
-        for path, old, new in frames.changes(self._snapshots[0], self._snapshots[-1]):
-            # What holds an element or an index of the body is refused wherever it is used later.
-            stale = isinstance(new.value, Expr) and any(
-                o.scope not in list(node._scope.chain()) for o in new.value.origins
-            )
+        for path, old, new in frames.rebound(self._snapshots[0], self._snapshots[-1], self._frames[-1]):
             scratch = new.array is not None and (
                 rotation.after(1, new.array) is not new.array or old.contents == new.contents is not None
             )
-            if path not in counters and not stale and not scratch:
+            if not scratch and not node._holds_value_of(new.value):
                 raise refusal(
                     f"`{path}` is set in the body of a loop that may run no pass, so its value afterwards "
                     "cannot be known. Give the variable inside the loop a name of its own.",
@@ -242,7 +292,7 @@ class _Tracer(Iterator[Expr]):
         node = self._node
         if node is None or node._destroyed or sys.is_finalizing():
             return
-        if not self._frames or any(map(frames.left_on_purpose, self._frames)):
+        if not self._frames or any(map(bytecode.left_on_purpose, self._frames)):
             node._graph._fault = (
                 "the loop was left early, by break or return, but a graph cannot do that. To stop on a "
                 "condition, build the graph again with g.loop(n, until=lambda: ...).",
