@@ -124,6 +124,59 @@ def test_assigned_host_data_is_taken_as_it_is_then(device):
     assert run(g, device).read(rows)[:, 0].tolist() == [1, 2]
 
 
+def test_assigning_a_numpy_array_that_the_graph_writes_copies_it_in_the_run(device):
+    data = np.zeros(4)
+    with ng.Graph() as g:
+        rows = g.zeros((5, 4))
+        rows[0] = data
+        for t in g.loop(1, 4):
+            add[1, 4](data, 1)
+            rows[t] = data
+        rows[4, :2] = data[2:]
+    assert run(g, device).read(rows)[:, 0].tolist() == [0, 1, 2, 3, 3]
+
+
+def test_a_numpy_array_is_not_read_before_the_nodes_that_write_it():
+    data = np.zeros(4)
+    with ng.Graph() as g:
+        rows = g.zeros((3, 4))
+        with pytest.raises(ng.GraphError, match=r"written later in the loop.*g\.copy"):
+            for t in g.loop(3):
+                rows[t] = data
+                add[1, 4](data, 1)
+        g.array(data)
+        add[1, 4](data[:2], 1)
+        g.array(data[2:])
+        with pytest.raises(ng.GraphError, match=r"would be read now.*g\.copy"):
+            g.array(data)
+
+
+def test_a_condition_on_a_numpy_array_goes_through_the_graph(device):
+    data = np.zeros(4)
+    with ng.Graph() as g:
+        limit = g.param("limit", 3.0)
+        for until in (lambda: data[0] >= 3, lambda: data[0] >= limit, lambda: (t > 1) & (data[0] >= 3)):
+            with pytest.raises(ng.GraphError, match=r"g\.bind\(array\)\[0\]"):
+                for t in g.loop(10, until=until):
+                    add[1, 4](data, 1)
+        for t in g.loop(10, until=lambda: (g.bind(data)[0] >= limit) & (limit > 0) & True):
+            add[1, 4](data, 1)
+        for branch, test in ((g.when, data[0] > 0), (g.switch, data.view(int)[0])):
+            with pytest.raises(ng.GraphError, match="NumPy has computed"):
+                branch(test)
+        with g.when(bool(np.pi > data.size)):
+            add[1, 4](data, 100)
+    run(g, device)
+    assert data.tolist() == [3] * 4
+
+
+def test_copy_to_device_ignores_axes_of_length_one_as_numba_does(device):
+    with ng.Graph() as g:
+        column = g.zeros((3, 1))
+        column.copy_to_device(g.array([1.0, 2.0, 3.0]))
+    assert run(g, device).read(column).tolist() == [[1], [2], [3]]
+
+
 @pytest.mark.gpu
 def test_a_program_on_numbas_device_arrays():
     def program(a, b, stream, loop):

@@ -15,7 +15,7 @@ from numgraph._graph import make, ops
 from numgraph._graph.arrays import Array, Storage, array_of, overlap
 from numgraph._graph.blueprint import MAX_NODES, Blueprint, Body, Item, arrays_in, assemble, too_many_nodes
 from numgraph._graph.current import recording
-from numgraph._graph.expr import Expr, Origin, Param, is_scalar
+from numgraph._graph.expr import BOOL, COMPARISONS, Expr, Origin, Param, is_scalar
 from numgraph._graph.foreign import as_array, checksum, host_copy, require_array
 from numgraph._graph.loops import Container
 from numgraph._graph.nodes import Node, Scope, next_serial, require_node
@@ -44,6 +44,8 @@ class Builder:
         self._fault: tuple[str, Line] | None = None
         #: While recording: each NumPy array that a node uses, with the checksum that it had then.
         self._host_arrays: dict[Any, tuple[np.ndarray, int, Line]] = {}
+        #: The spans of NumPy memory that nodes have written. Other memory needs no search of the nodes.
+        self._host_spans: set[tuple[int, int]] = set()
 
     @property
     def _self(self) -> Graph:
@@ -156,15 +158,53 @@ class Builder:
         return element
 
     def _assign(self, dst: Array, value: Any) -> None:
-        """Add `dst[...] = value`. Host data is taken as it is now."""
+        """Add `dst[...] = value`. Host data is taken as it is now, unless an earlier node writes it."""
         array = as_array(value)
         if isinstance(value, Array) or (array is not None and array.storage.kind == "device"):
+            self._add(make.copy(dst, array))
+        elif array is not None and self._writes_on_host(array):
+            self._check_not_taken_before()
             self._add(make.copy(dst, array))
         elif is_scalar(value) or (dst.dtype.kind not in "biufc" and not isinstance(value, list | np.ndarray)):
             self._add(make.fill(dst, value))
         else:
             data = value if dst.dtype.names else host_copy(value, "the value")
             self._add(make.copy(dst, self._constant(make.converted(data, dst.dtype, "the value"))))
+
+    def _check_not_taken_before(self) -> None:
+        """Refuse an assignment whose source was a constant in the loop's first pass, and is written since."""
+        scope = self._scope
+        for model in _models(scope):
+            for node in model.nodes[len(scope.nodes) :][:1]:
+                if isinstance(node._op, ops.Fill) or any(
+                    array.storage.kind == "owned" and not array.storage.writable
+                    for array, _ in node._op.arrays()
+                ):
+                    raise refusal(
+                        "the NumPy array that is assigned here is written later in the loop, so its present "
+                        "contents cannot stand for every pass. Write g.copy(dst, array)."
+                    )
+
+    def _writes_on_host(self, array: Array) -> bool:
+        """Whether `array` is NumPy memory that an earlier node writes."""
+        low, high = array.span
+        near = array.storage.kind == "host" and any(a < high and low < b for a, b in self._host_spans)
+        return near and self._uses(array, written_only=True)
+
+    def _check_not_stale(self, data: Any) -> None:
+        array = as_array(data) if self._self in recording.graphs else None
+        if array is not None and self._writes_on_host(array):
+            raise refusal(f"{array} would be read now, before the nodes that write it have run; use g.copy")
+
+    def _check_condition(self, value: Expr, loop: Node | None = None) -> None:
+        """Refuse a condition that NumPy has already decided, if the graph writes NumPy arrays."""
+        if self._host_spans and _decided_by_numpy(value, against_parameters=loop is not None):
+            raise refusal(
+                "NumPy has computed this condition now, before the nodes that write NumPy arrays have run. "
+                "To test an element of one, index it through the graph: g.bind(array)[0]. If the condition "
+                "is meant to be fixed, write bool(condition).",
+                loop._line if loop else None,
+            )
 
     def _constant(self, data: np.ndarray) -> Array:
         """Return a hidden array that holds `data`: the same one for the same data."""
@@ -176,7 +216,11 @@ class Builder:
     def _copy_to_device(self, dst: Array, src: Any, now: Callable[[], Any] | None = None) -> None:
         source = require_array(src, "the source")
         if isinstance(src, Array) or source.storage.kind == "device":
-            self._add(make.copy(dst, source))
+            # Numba ignores axes of length one here.
+            same = [n for n in dst.shape if n != 1] == [n for n in source.shape if n != 1]
+            self._add(
+                make.copy(dst, source.reshape(dst.shape) if same and dst.shape != source.shape else source)
+            )
             return
         if now is None or self._scope.depth or self._uses(dst):
             raise refusal(
@@ -186,8 +230,9 @@ class Builder:
         now()
 
     def _uses(self, array: Array, written_only: bool = False) -> bool:
-        items = [item for scope in self._scope.chain() for item in scope.freeze().items]
-        return any(overlap(array, used) for used, written in arrays_in(*items) if written or not written_only)
+        scopes = (earlier for scope in self._scope.chain() for earlier in (scope, *_models(scope)))
+        uses = (use for scope in scopes for node in scope.nodes for use in arrays_in(node._freeze()))
+        return any(overlap(array, used) for used, written in uses if written or not written_only)
 
     def _blueprint(self) -> Blueprint:
         self._check_sound()
@@ -202,6 +247,22 @@ class Builder:
                 usage = "for t in g.loop(n):" if node.kind == "loop" else "with"
                 raise refusal(f"this {node.kind} was given no body; use it with `{usage}`", node._line)
         return assemble(self._self, self._top.freeze())
+
+
+def _decided_by_numpy(value: Expr, against_parameters: bool) -> bool:
+    """Whether a NumPy scalar, such as `array[0] < limit` gives, is the condition or one of its terms."""
+    if value.op == "const":
+        return not value.weak
+    if value.op in ("bitwise_and", "bitwise_or") and value.dtype == BOOL:
+        return any(_decided_by_numpy(arg, against_parameters) for arg in value.args)
+    # With a NumPy scalar on its left and a parameter on its right, a comparison arrives as a ufunc.
+    return (
+        against_parameters
+        and value.op in COMPARISONS
+        and value.on_host
+        and value.data is None
+        and value.args[0].op == "const"
+    )
 
 
 def _holders(node: Node) -> list[Node]:

@@ -81,6 +81,7 @@ class Graph(Builder):
         self._check_outside_loops("g.array")
         self._check_new_name(name)
         contents = host_copy(data, "data")
+        self._check_not_stale(data)
         check.element_type(contents.dtype, "the dtype of data")
         return self._adopt(array_of(contents), name)
 
@@ -239,6 +240,7 @@ class Graph(Builder):
 
     def when(self, cond: Any, *, after: Any = (), name: str | None = None) -> WhenNode:
         """Run a body only if `cond` holds on the device: `with g.when(err[0] > tol):`."""
+        self._check_condition(as_expr(cond, "cond"))
         return self._add(ops.Branch(promote(condition(cond, "cond"), INT)), after, name, WhenNode)
 
     def otherwise(self) -> WhenNode:
@@ -255,6 +257,7 @@ class Graph(Builder):
 
         If no case matches, `s.default()` runs, or else nothing.
         """
+        self._check_condition(as_expr(expr, "the selector"))
         return self._add(ops.Branch(whole_number(expr, "the selector")), after, name, SwitchNode)
 
     def callback(

@@ -13,7 +13,7 @@ from numgraph._errors import GraphError, Line, refusal, user_frame
 from numgraph._graph import bytecode, frames, ops
 from numgraph._graph.arrays import Array
 from numgraph._graph.blueprint import arrays_in
-from numgraph._graph.expr import INT, Expr, Origin, condition
+from numgraph._graph.expr import INT, Expr, Origin, as_expr, condition
 from numgraph._graph.nodes import Node, Scope
 from numgraph._graph.rotation import Move, Rotation, explain
 
@@ -180,7 +180,9 @@ class _Tracer(Iterator[Expr]):
             raise refusal("a loop or a branch inside this loop was left open", node._line)
         until = None
         if node._until is not None:
-            until = condition(node._until(), "the result of until")
+            result = as_expr(node._until(), "the result of until")
+            graph._check_condition(result, node)
+            until = condition(result, "the result of until")
             Node(graph, scope, ops.Join(), None)._checked(ops.Branch(until))
         graph._scope = node._scope
         self._passes.append((scope, index, until))

@@ -202,7 +202,9 @@ class Node:
             if origin.serial > self._serial:
                 raise refusal(f"the element from {origin.line} is read after this node runs; index it before")
         own = {inner.op.array.storage for inner in walk(item) if isinstance(inner.op, ops.Allocate)}
-        for array, _ in arrays_in(item):
+        for array, written in arrays_in(item):
+            if written and array.storage.kind == "host":
+                self._graph._host_spans.add(array.span)
             if array.storage.kind != "allocated" or array.storage in own:
                 continue
             born, died = (array.storage.life.get(event) for event in ("allocate", "free"))
