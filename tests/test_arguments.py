@@ -1,9 +1,11 @@
 """Every kind of argument that Numba takes reaches the kernel, and on a GPU gives Numba's own bits."""
 
 import collections
+import ctypes
 import enum
 import gc
 import math
+import types
 
 import numba
 import numpy as np
@@ -300,3 +302,10 @@ def test_arrays_of_other_libraries_are_used_in_place_and_kept_alive(library):
     assert_same_bits(sim.read("unowned"), expected)
     with pytest.raises(ng.GraphError, match="in GPU memory"):
         g.instantiate("cpu")
+
+
+def test_a_broadcast_array_of_numbas_keeps_its_strides():
+    host = np.broadcast_to(np.arange(4.0), (3, 4))
+    memory = types.SimpleNamespace(device_ctypes_pointer=ctypes.c_void_p(2**40))
+    array = cuda.devicearray.DeviceNDArray(host.shape, host.strides, host.dtype, gpu_data=memory)
+    assert ng.Graph().bind(array).strides == host.strides

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from numgraph import _checks as check
+from numgraph._compile._numba.typesystem import device_strides
 from numgraph._graph.arrays import Array, Storage, c_strides, host_view
 
 
@@ -38,7 +39,13 @@ def as_array(value: Any) -> Array | None:
         dtype = known if isinstance(known, np.dtype) else interface["typestr"]
         address, readonly = interface["data"]
         return _wrap(
-            "device", value, address, interface["shape"], interface.get("strides"), dtype, not readonly
+            "device",
+            value,
+            address,
+            interface["shape"],
+            device_strides(value, interface),
+            dtype,
+            not readonly,
         )
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a masked array cannot be used on a device, which would ignore its mask")

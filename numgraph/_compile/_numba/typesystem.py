@@ -11,6 +11,7 @@ import numpy as np
 from numba.cuda import types, typing
 from numba.cuda.args import ArgHint, In
 from numba.cuda.core import config, sigutils
+from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.np import numpy_support
 from numba.cuda.typing.typeof import Purpose, typeof
@@ -119,6 +120,15 @@ def role_of(numba_type: Any) -> str:
 @functools.lru_cache(maxsize=1024)
 def dtype_of(numba_type: Any) -> np.dtype:
     return np.dtype(np.float16) if numba_type == types.float16 else numpy_support.as_dtype(numba_type)
+
+
+def device_strides(array: Any, interface: dict[str, Any]) -> Any:
+    """Return a device array's strides. Numba's interface calls a broadcast array contiguous."""
+    if isinstance(array, DeviceNDArrayBase) and any(
+        n > 1 and not s for n, s in zip(array.shape, array.strides)
+    ):
+        return array.strides
+    return interface.get("strides")
 
 
 def unwrap_hint(value: Any) -> tuple[Any, bool]:
