@@ -309,3 +309,26 @@ def test_a_broadcast_array_of_numbas_keeps_its_strides():
     memory = types.SimpleNamespace(device_ctypes_pointer=ctypes.c_void_p(2**40))
     array = cuda.devicearray.DeviceNDArray(host.shape, host.strides, host.dtype, gpu_data=memory)
     assert ng.Graph().bind(array).strides == host.strides
+
+
+@pytest.mark.parametrize("kind", ["array", "tuple", "parameter", "element"])
+def test_what_exists_only_in_a_run_cannot_come_from_a_closure(kind):
+    with ng.Graph() as g:
+        a = g.zeros(4)
+        held = {"array": a, "tuple": (1, a), "parameter": g.param("x", 1.0), "element": a[0]}[kind]
+
+        @cuda.jit(device=True)
+        def fetch():
+            return held
+
+        @cuda.jit
+        def direct(out):
+            out[0] = held
+
+        @cuda.jit
+        def indirect(out):
+            out[0] = fetch()
+
+        for kernel in (direct, indirect):
+            with pytest.raises(ng.CompileError, match="'held'.* or a closure. Pass it as an argument"):
+                kernel[1, 1](a)

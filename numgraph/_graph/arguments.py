@@ -24,6 +24,13 @@ from numgraph._graph.ops import Argument, Given, Launch
 #: No address of a device is below this, and few counts are above it.
 _LOWEST_ADDRESS = 2**32
 
+_ONLY_AS_ARGUMENT = (
+    "so a kernel cannot take it from a global or a closure. Pass it as an argument, in a launch inside "
+    "`with g:` or through g.launch."
+)
+typesystem.explain_untyped(Array, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
+typesystem.explain_untyped(Expr, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
+
 
 def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
     if not isinstance(config, LaunchConfig):

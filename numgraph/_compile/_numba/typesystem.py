@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numba.cuda import types, typing
@@ -14,7 +14,7 @@ from numba.cuda.core import config, sigutils
 from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.np import numpy_support
-from numba.cuda.typing.typeof import Purpose, typeof
+from numba.cuda.typing.typeof import Purpose, typeof, typeof_impl
 
 from numgraph import _checks as check
 from numgraph._compile._numba.frontend import contexts
@@ -90,6 +90,15 @@ def best_match(declared: Sequence[Signature], given: Signature) -> Signature | N
     cases = [typing.signature(types.void, *argtypes) for argtypes in declared]
     best = contexts()[0].resolve_overload("kernel", cases, given, {})
     return None if best is None else tuple(best.args)
+
+
+def explain_untyped(cls: type, message: str) -> None:
+    """Let Numba say `message` where it finds a `cls`, for which it has no type."""
+
+    def refuse(value: Any, context: Any) -> NoReturn:
+        raise ValueError(f"{value} {message}")
+
+    typeof_impl.register(cls, refuse)
 
 
 def type_of(value: Any) -> Any:
