@@ -6,7 +6,7 @@ import pytest
 from llvmlite import ir
 from numba import cuda
 from numba.cuda.extending import intrinsic
-from numerics import launched, run
+from numerics import launched, rows_of, run
 
 import numgraph as ng
 
@@ -182,3 +182,29 @@ def test_a_compile_for_the_cpu_leaves_the_users_dispatchers_alone():
     launched("cpu", reach, (1, 2, 0, 32), np.zeros((4, 4)), 0, 0)
     assert not reach.overloads
     assert not element.overloads
+
+
+def test_a_local_array_larger_than_cuda_allows_is_refused():
+    def summing(size):
+        @cuda.jit
+        def kernel(out, n):
+            work = cuda.local.array(size, np.float64)
+            for i in range(n):
+                work[i] = i
+            out[0] = work[n // 2]
+
+        return kernel
+
+    out = np.zeros(1)
+    launched("cpu", summing(60_000), (1, 1), out, 60_000)
+    assert out[0] == 30_000
+    with pytest.raises(ng.CompileError, match="'kernel' has 80,000,000 bytes of local arrays"):
+        launched("cpu", summing(10**7), (1, 1), out, 10**7)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_a_shift_past_the_width_shifts_every_bit_out(dtype):
+    x = np.array([5, -5, 5, -5, 5, -5, 5, -5]).astype(dtype)
+    n = np.array([0, 1, 63, 63, 64, 64, 65, 200], dtype)
+    results = rows_of("cpu", ["x << n", "x >> n"], dtype, x=x, n=n)
+    np.testing.assert_array_equal(list(results.values()), [x << n, x >> n])

@@ -24,6 +24,10 @@ _HOST_ARGUMENT = f'{HOST} %"ng.host"'
 _DECLARATION = re.compile(r'^declare (.+?) @"([^"]+)"\((.*)\).*\n?', re.M)
 _ASSEMBLY = re.compile(r'call (\S+) asm[^"]*"([^"]*)", "[^"]*"\s*\(([^()]*)\)')
 _SATURATED = re.compile(r"= (fpto[su]i) (float|double) (\S+) to (i32|i64)\b")
+_SHIFT = re.compile(r'= (shl|lshr|ashr) (i32|i64) ([^,\s]+), (%"[^"]+")')
+_LOCAL_ARRAY = re.compile(r"= alloca (\[\d{3,} x .*\])")
+#: CUDA's limit on a thread's local memory. Far more would overflow the host's stack.
+_MOST_LOCAL = 512 * 1024
 
 
 class Retargeted(NamedTuple):
@@ -58,6 +62,13 @@ def _shared_offsets(text: str) -> tuple[dict[str, int], int]:
     return {match[1]: size for match in arrays} | offsets, size
 
 
+def _local_bytes(texts: Sequence[str]) -> int:
+    """Return the size of the local arrays of the function that has the most."""
+    functions = (function for text in texts for function in text.split("\ndefine "))
+    sizes = (sum(map(hostir.size_of, _LOCAL_ARRAY.findall(function))) for function in functions)
+    return max(sizes, default=0)
+
+
 def _types_of(arguments: str) -> list[str]:
     return [argument.split()[0] for argument in arguments.split(",") if argument.strip()]
 
@@ -66,6 +77,11 @@ def retarget(texts: Sequence[str], code: Code | None) -> Retargeted:
     runtime = intrinsics.Runtime(Module(), code)
     offsets, shared = _shared_offsets("\n".join(texts))
     sites = itertools.count()
+    if (local := _local_bytes(texts)) > _MOST_LOCAL:
+        raise CompileError(
+            f"{code} has {local:,} bytes of local arrays, and CUDA allows a thread {_MOST_LOCAL:,}; "
+            "pass a work array as an argument"
+        )
 
     def refuse(what: str) -> CompileError:
         return CompileError(f"the CPU device cannot run {code}: it uses {what}. Run it on a GPU.")
@@ -90,6 +106,9 @@ def retarget(texts: Sequence[str], code: Code | None) -> Retargeted:
 
         text = hostir.portable(_place_shared(text, offsets))
         text = _SATURATED.sub(saturated, _ASSEMBLY.sub(assembly, text))
+        text = _SHIFT.sub(
+            lambda m: "= " + called(m[2], f"ng.{m[1]}.{m[2]}", f"{m[2]} {m[3]}, {m[2]} {m[4]}"), text
+        )
         if match := re.search(r'\basm [^"]*"([^"]*)"', text):
             raise refuse(f"inline PTX ({match[1]!r})")
         text = BOUNDS_CHECK.sub(
