@@ -129,9 +129,11 @@ def _leaves(label: str, expected: Any, value: Any) -> Iterator[Argument]:
 def _fits(array: Array, expected: Any, role: str) -> bool:
     if role == "record":
         return _is_record(array) and _type_of(array) == expected
-    contiguous = {"C": array.layout == "C", "F": array.T.layout == "C", "A": True}
     same = typesystem.scalar_type(array.dtype) == expected.dtype and array.ndim == expected.ndim
-    return bool(same and contiguous[expected.layout])
+    return bool(
+        same
+        and (expected.layout in ("A", array.layout) or (expected.layout == "F" and array.T.layout == "C"))
+    )
 
 
 def _check_alignment(label: str, array: Array) -> None:

@@ -119,6 +119,7 @@ def tuple_type(members: Sequence[Any], cls: type) -> Any:
     return types.BaseTuple.from_types(members, cls)
 
 
+@functools.lru_cache(maxsize=1024)
 def role_of(numba_type: Any) -> str:
     """Say how a kernel takes this type: "array", "record", "tuple", "pointer" or "scalar"."""
     roles = {"array": types.Array, "record": types.Record, "tuple": types.BaseTuple}
