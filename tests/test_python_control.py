@@ -113,7 +113,9 @@ def wrappers_that_keep_no_count(g, u):
         add[1, 4](u, time)
     for t in itertools.chain(g.loop(9), [9]):
         add[1, 4](u, t)
-    bar = tqdm(g.loop(10), mininterval=0, file=types.SimpleNamespace(write=len, flush=list))
+    sizes = types.SimpleNamespace()
+    sizes.n = g.param("n", 10)
+    bar = tqdm(g.loop(sizes.n), mininterval=0, file=types.SimpleNamespace(write=len, flush=list))
     for t in bar:
         add[1, 4](u, 1.0)
     [add[1, 4](u, 1.0) for t in g.loop(10)]
@@ -193,6 +195,15 @@ def a_kernel_chosen_in_a_loop_that_may_not_run(g, u):
     for t in g.loop(g.param("n", 0)):  # here
         kernel = scale
     kernel[1, 4](u, 2.0)
+
+
+@refused("`previous` is set in the body of a loop that may run no pass")
+def a_lagging_array_of_a_loop_that_may_not_run(g, u):
+    previous, out = u, g.zeros(4)
+    for t in g.loop(g.param("n", 0)):  # here
+        previous = u
+        u, out = out, u
+    add[1, 4](previous, 1.0)
 
 
 @refused("`dt` is set inside a branch")

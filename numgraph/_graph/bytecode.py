@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -80,8 +81,10 @@ def loop_variables(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def assigned_attributes(code: CodeType) -> frozenset[str]:
-    return frozenset(i.argval for i in _listed(code).instructions if i.opname == "STORE_ATTR")
+def incremented_attributes(code: CodeType) -> frozenset[str]:
+    """Return the attributes that are targets of `+=` and its kin."""
+    pairs = itertools.pairwise(i for i in _listed(code).instructions if i.opname != "EXTENDED_ARG")
+    return frozenset(b.argval for a, b in pairs if (a.opname, b.opname) == ("SWAP", "STORE_ATTR"))
 
 
 def read_later(frame: FrameType, name: str) -> bool:

@@ -154,10 +154,10 @@ def _members(value: Any, code: CodeType, solver: bool) -> list[tuple[str, Any]]:
     if isinstance(value, ModuleType | type):
         if _is_users(str(value.__module__ if isinstance(value, type) else vars(value).get("__name__"))):
             return _attributes(value, code.co_names)
-        return _attributes(value, bytecode.assigned_attributes(code))
+        return _attributes(value, bytecode.incremented_attributes(code))
     if not (solver or cls in (SimpleNamespace, argparse.Namespace) or _is_users(cls.__module__)):
         # A library's object may keep counts of its own, such as a progress bar's.
-        return _attributes(value, bytecode.assigned_attributes(code))
+        return _attributes(value, bytecode.incremented_attributes(code))
     slots = [
         name for base in cls.__mro__ for name, slot in vars(base).items() if inspect.ismemberdescriptor(slot)
     ]
@@ -166,7 +166,7 @@ def _members(value: Any, code: CodeType, solver: bool) -> list[tuple[str, Any]]:
 
 
 def _attributes(value: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
-    known = vars(value) if names and type(value).__dictoffset__ else {}
+    known = getattr(value, "__dict__", {}) if names and type(value).__dictoffset__ else {}
     return [(f".{name}", known[name]) for name in names if name in known]
 
 

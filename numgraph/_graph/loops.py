@@ -280,9 +280,9 @@ class _Tracer(Iterator[Expr]):
         if all(bound.op == "const" for bound in bounds) and range(*(int(bound.data) for bound in bounds)):
             return
         for path, old, new in frames.rebound(self._snapshots[0], self._snapshots[-1], self._frames[-1]):
-            scratch = new.array is not None and (
-                rotation.after(1, new.array) is not new.array or old.contents == new.contents is not None
-            )
+            rotating = new.array is not None and rotation.after(1, new.array) is not new.array
+            constant = new.array is not None and old.contents == new.contents is not None
+            scratch = constant or (rotating and not bytecode.read_later(self._frames[-1], path))
             if not scratch and not node._holds_value_of(new.value):
                 raise refusal(
                     f"`{path}` is set in the body of a loop that may run no pass, so its value afterwards "
