@@ -43,7 +43,8 @@ class Source(NamedTuple):
 
 
 def is_dispatcher(value: Any) -> bool:
-    return isinstance(value, CUDADispatcher)
+    # Unlike isinstance, this runs no code of a lazy proxy.
+    return issubclass(type(value), CUDADispatcher)
 
 
 def source_of(kernel: Any, overrides: dict[str, Any] | None = None) -> Source:
