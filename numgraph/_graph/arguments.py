@@ -24,6 +24,13 @@ from numgraph._graph.ops import Argument, Given, Launch
 #: No address of a device is below this, and few counts are above it.
 _LOWEST_ADDRESS = 2**32
 
+_ONLY_AS_ARGUMENT = (
+    "so a kernel cannot take it from a global or a closure. Pass it as an argument, in a launch inside "
+    "`with g:` or through g.launch."
+)
+typesystem.explain_untyped(Array, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
+typesystem.explain_untyped(Expr, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
+
 
 def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
     if not isinstance(config, LaunchConfig):
@@ -122,9 +129,11 @@ def _leaves(label: str, expected: Any, value: Any) -> Iterator[Argument]:
 def _fits(array: Array, expected: Any, role: str) -> bool:
     if role == "record":
         return _is_record(array) and _type_of(array) == expected
-    contiguous = {"C": array.layout == "C", "F": array.T.layout == "C", "A": True}
     same = typesystem.scalar_type(array.dtype) == expected.dtype and array.ndim == expected.ndim
-    return bool(same and contiguous[expected.layout])
+    return bool(
+        same
+        and (expected.layout in ("A", array.layout) or (expected.layout == "F" and array.T.layout == "C"))
+    )
 
 
 def _check_alignment(label: str, array: Array) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numba.cuda import types, typing
 from numba.cuda.args import ArgHint, In
 from numba.cuda.core import config, sigutils
+from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.np import numpy_support
-from numba.cuda.typing.typeof import Purpose, typeof
+from numba.cuda.typing.typeof import Purpose, typeof, typeof_impl
 
 from numgraph import _checks as check
 from numgraph._compile._numba.frontend import contexts
@@ -42,7 +43,8 @@ class Source(NamedTuple):
 
 
 def is_dispatcher(value: Any) -> bool:
-    return isinstance(value, CUDADispatcher)
+    # Unlike isinstance, this runs no code of a lazy proxy.
+    return issubclass(type(value), CUDADispatcher)
 
 
 def source_of(kernel: Any, overrides: dict[str, Any] | None = None) -> Source:
@@ -91,6 +93,15 @@ def best_match(declared: Sequence[Signature], given: Signature) -> Signature | N
     return None if best is None else tuple(best.args)
 
 
+def explain_untyped(cls: type, message: str) -> None:
+    """Let Numba say `message` where it finds a `cls`, for which it has no type."""
+
+    def refuse(value: Any, context: Any) -> NoReturn:
+        raise ValueError(f"{value} {message}")
+
+    typeof_impl.register(cls, refuse)
+
+
 def type_of(value: Any) -> Any:
     return typeof(value, Purpose.argument)
 
@@ -109,6 +120,7 @@ def tuple_type(members: Sequence[Any], cls: type) -> Any:
     return types.BaseTuple.from_types(members, cls)
 
 
+@functools.lru_cache(maxsize=1024)
 def role_of(numba_type: Any) -> str:
     """Say how a kernel takes this type: "array", "record", "tuple", "pointer" or "scalar"."""
     roles = {"array": types.Array, "record": types.Record, "tuple": types.BaseTuple}
@@ -119,6 +131,15 @@ def role_of(numba_type: Any) -> str:
 @functools.lru_cache(maxsize=1024)
 def dtype_of(numba_type: Any) -> np.dtype:
     return np.dtype(np.float16) if numba_type == types.float16 else numpy_support.as_dtype(numba_type)
+
+
+def device_strides(array: Any, interface: dict[str, Any]) -> Any:
+    """Return a device array's strides. Numba's interface calls a broadcast array contiguous."""
+    if isinstance(array, DeviceNDArrayBase) and any(
+        n > 1 and not s for n, s in zip(array.shape, array.strides)
+    ):
+        return array.strides
+    return interface.get("strides")
 
 
 def unwrap_hint(value: Any) -> tuple[Any, bool]:
