@@ -56,6 +56,39 @@ def return_from_a_case(g, u):
     add[1, 4](u, 1.0)
 
 
+@refused(r"`total` is a NumPy array.*g\.bind\(total\)")
+def clearing_a_numpy_flag(g, u):
+    total = np.zeros(4)
+    for t in g.loop(10):  # here
+        total[0] = 0
+        add[1, 4](total, 1.0)
+
+
+@refused(r"`solver.total` is a NumPy array")
+def clearing_a_numpy_attribute(g, u):
+    solver = types.SimpleNamespace(total=np.zeros(4))
+    for t in g.loop(10):  # here
+        solver.total[:] = 0
+        add[1, 4](solver.total, 1.0)
+
+
+@refused("`total` is a NumPy array")
+def passing_a_numpy_element_that_the_loop_writes(g, u):
+    total = np.zeros(4)
+    for t in g.loop(10):  # here
+        add[1, 4](total, 1.0)
+        add[1, 4](u, total[0])
+
+
+@gives(30)
+def numpy_rows_slices_and_constants(g, u):
+    rows, rates = np.zeros((2, 4)), np.array([3.0])
+    for t in g.loop(10):
+        add[1, 4](rows[0], 1.0)
+        add[1, 4](rows[1:][0], 1.0)
+        add[1, 4](u, rates[0])
+
+
 @gives(6)
 def jumps_that_skip_nothing(g, u):
     def last_statement():

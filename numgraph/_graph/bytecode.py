@@ -87,6 +87,32 @@ def incremented_attributes(code: CodeType) -> frozenset[str]:
     return frozenset(b.argval for a, b in pairs if (a.opname, b.opname) == ("SWAP", "STORE_ATTR"))
 
 
+def subscripts_in_loop(frame: FrameType) -> Iterator[tuple[str, bool]]:
+    """Yield each `a.b[constant]` in the body of the `for` statement that `frame` is in.
+
+    The flag says whether it is assigned to. One that is only read counts if its index is an integer.
+    """
+    listing = _listed(frame.f_code)
+    first = listing.at(frame.f_lasti)
+    body = [
+        i for i in listing.instructions[first : listing.following(first)[-1]] if i.opname != "EXTENDED_ARG"
+    ]
+    path, index = "", None
+    for instruction in body:
+        name = instruction.opname
+        if name in ("STORE_SUBSCR", "STORE_SLICE") and path and index is not None:
+            yield path, True
+        elif (name == "BINARY_SUBSCR" or instruction.argrepr == "[]") and path and index is int:
+            yield path, False
+        if name in ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE"):
+            index = type(instruction.argval) if index is None else slice
+        elif name == "LOAD_ATTR" and path and index is None:
+            path += "." + instruction.argval
+        else:
+            loaded = [variable for action, variable in _variables(instruction) if action == "LOAD"]
+            path, index = loaded[-1] if loaded else "", None
+
+
 def read_later(frame: FrameType, name: str) -> bool:
     """Whether the variable may be read before it is set again, once the present block or loop has ended."""
     listing = _listed(frame.f_code)

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from numgraph._errors import GraphError, Line, refusal, user_frame
 from numgraph._graph import bytecode, frames, ops
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import Array, overlap
 from numgraph._graph.blueprint import arrays_in
 from numgraph._graph.expr import INT, Expr, Origin, as_expr, condition
 from numgraph._graph.nodes import Node, Scope
@@ -19,7 +21,9 @@ from numgraph._graph.rotation import Move, Rotation, explain
 
 #: The longest period that is followed: several rotations of different lengths multiply.
 MAX_PERIOD = 60
-_FIX = "but a graph repeats a single pass. Compute it from the loop index: t * dt."
+_FIX = (
+    "but a graph repeats a single pass. Compute it from the loop index, as in t * dt, or keep it in an array."
+)
 
 
 class Container(Node):
@@ -242,6 +246,7 @@ class _Tracer(Iterator[Expr]):
         op = node._op
         assert isinstance(op, ops.Loop)
         self._check_driver(node)
+        self._check_numpy_elements(node)
         self._check_first_pass(node, op, rotation)
         scope, index, until = self._passes[0]
         members = tuple(member for cycle in rotation.cycles for member in cycle)
@@ -273,6 +278,22 @@ class _Tracer(Iterator[Expr]):
                 "Write `for t in g.loop(start, stop, step):`, and take other values from an array: table[t].",
                 node._line,
             )
+
+    def _check_numpy_elements(self, node: LoopNode) -> None:
+        """Refuse `flag[0] = 0` on a NumPy array that the loop writes, although its contents stay the same."""
+        if not node._graph._host_spans:
+            return
+        written = [array for array, writes in arrays_in(*self._passes[0][0].freeze().items) if writes]
+        for path, assigned in bytecode.subscripts_in_loop(self._frames[-1]):
+            held = self._snapshots[-1].values.get(path)
+            if held is None or held.array is None or not isinstance(held.value, np.ndarray):
+                continue
+            if (assigned or held.array.ndim == 1) and any(overlap(held.array, array) for array in written):
+                raise refusal(
+                    f"`{path}` is a NumPy array that the loop's nodes write, and NumPy indexes it only while "
+                    f"the graph is built. Index it through the graph: `{path} = g.bind({path})`.",
+                    node._line,
+                )
 
     def _check_first_pass(self, node: LoopNode, op: ops.Loop, rotation: Rotation) -> None:
         """A variable that the body sets for good has the wrong value afterwards if no pass runs."""
