@@ -147,6 +147,24 @@ def test_an_axis_that_would_share_its_dimension_is_refused(name):
         ng.sweep(g, {name: range(16), "u": [FIRST]}, "u", device="cpu")
 
 
+def test_a_parameter_that_no_node_uses_draws_a_warning():
+    g = ng.Graph()
+    g.param("idle", 0.0)
+    g.random_states(1, g.param("seed", 0), name="states")
+    with pytest.warns(RuntimeWarning) as caught:
+        ng.sweep(g, {"idle": [1, 2], "seed": [1, 2]}, "states", device="cpu")
+    assert [str(warning.message).split(",")[0] for warning in caught] == ["no node uses the parameter 'idle'"]
+
+
+def test_an_optimisers_step_that_rounds_away_draws_a_warning():
+    g = ng.Graph()
+    g.fill(g.zeros(1, np.float32, name="out"), g.param("x", np.float32(0)))
+    with ng.Sweep(g, "out", device="cpu") as run, pytest.warns(RuntimeWarning, match="no slope") as caught:
+        for x in (0.5, 0.5, 0.5 + 1e-8, 0.6):
+            assert run({"x": x}).out == np.float32(x)
+    assert len(caught) == 1
+
+
 def test_values_that_round_together_draw_a_warning():
     g = ng.Graph()
     g.fill(g.zeros(1, np.float32, name="out"), g.param("x", np.float32(0)))

@@ -12,6 +12,7 @@ NAMES = [f"a{n}" for n in range(ARRAYS)]
 VALUES = [3, 0, 8, 1, 5]
 
 
+@pytest.mark.filterwarnings("ignore:no node uses")
 @pytest.mark.parametrize("strategy", ["update", "batch", "resident"])
 @settings(max_examples=8)
 @given(seed=st.integers(0, 2**32))

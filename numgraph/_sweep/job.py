@@ -104,7 +104,7 @@ class Study:
             model = detach(model(**plain))
         for name in job.outputs:
             if name not in model.named:
-                raise ValueError(check.unknown("array", name, model.named))
+                raise ValueError(f"{check.unknown('array', name, model.named)} (an output needs name=)")
         return model
 
     def _outline_of(self, job: Job, model: Model) -> dict[str, str]:

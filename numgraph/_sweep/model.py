@@ -23,6 +23,12 @@ class Model(NamedTuple):
     params: dict[str, Param]
     named: dict[str, Array]
 
+    def used_parameters(self) -> set[str]:
+        exprs = [expr for item in walk(*self.body.items) for expr in item.op.exprs()]
+        arrays = [*self.named.values(), *(array for array, _ in arrays_in(*self.body.items))]
+        exprs += [array.storage.seeding[0] for array in arrays if array.storage.seeding is not None]
+        return {name for expr in exprs for name in expr.params}
+
     def map(self, rename: ops.Rename, lower: Callable[[Expr], Expr] = lambda expr: expr) -> Model:
         body = map_items(self.body, lambda item: item._replace(op=item.op.map(rename, lower)))
         return Model(body, self.params, {name: rename(array) for name, array in self.named.items()})

@@ -169,6 +169,21 @@ class Points:
             )
             warnings.warn_explicit(message, RuntimeWarning, *user_line())
 
+    def warn_if_rounded_to(self, earlier: Points) -> None:
+        """Warn of a step so small that it changes nothing, as an optimiser takes to find a slope."""
+        for name in self.shown.keys() & earlier.shown.keys():
+            given, exact = self.shown[name], self.values[name]
+            rounded = (
+                isinstance(exact, np.ndarray) and exact.dtype.kind in "fc" and exact.dtype != given.dtype
+            )
+            same = rounded and np.array_equal(exact, earlier.values[name])
+            if same and not np.array_equal(given, earlier.shown[name]):
+                message = (
+                    f"{name!r} differs from the call before, but rounds to the same {exact.dtype}. "
+                    "An optimiser will see no slope: give it wider steps."
+                )
+                warnings.warn_explicit(message, RuntimeWarning, *user_line())
+
     def _refuse_words(self, name: str, values: Any) -> None:
         """One word makes a reader take a whole column as text. Name that cell, not the first."""
         for position, value in enumerate(values):

@@ -125,6 +125,7 @@ class Sweep:
         self._solver: Solver | Cluster | None = (
             Solver(self._job) if client is None else Cluster(client, self._job)
         )
+        self._last: Points | None = None
         self._lock, self._busy = threading.RLock(), False
         if tuning is not None:
             tuning._warn_if_elsewhere(self._solver.name)
@@ -152,6 +153,7 @@ class Sweep:
                 raise ClosedError("this sweep is closed")
             job, points, adjustment = self._job, Points(given), self._adjustment
             study = Study(job, points) if adjustment is None else TunedStudy(job, points, adjustment)
+            self._warn_of_idle_axes(study)
             size = study.points.size
 
             def fill(sink: result.Rows | Store, spans: list[range]) -> dict[str, Any]:
@@ -165,6 +167,16 @@ class Sweep:
                 return result.dataset(rows, study.points, fill(rows, [rows.span] if size else []))
             with closing(Store(self._store, study, fingerprint(job, study, solver.label), job.post)) as store:
                 return store.dataset(fill(store, store.missing()))
+
+    def _warn_of_idle_axes(self, study: Study) -> None:
+        last, self._last = self._last, study.points
+        if last is not None and last.axes.keys() == study.points.axes.keys():
+            study.points.warn_if_rounded_to(last)
+        # Another graph of a model function may use what the first does not.
+        elif study.first is not None and not study.arguments:
+            for name in sorted(study.first.params.keys() & set(study.swept) - study.first.used_parameters()):
+                message = f"no node uses the parameter {name!r}, so its values all give the same result"
+                warnings.warn_explicit(message, RuntimeWarning, *user_line())
 
     def _gather(self, outcomes: Iterator[Outcome], sink: result.Rows | Store, size: int, done: int) -> None:
         failed, error = 0, None
@@ -195,7 +207,7 @@ class Sweep:
         with self._alone():
             if self._solver is not None:
                 self._solver.close()
-            self._solver = None
+            self._solver = self._last = None
 
     def __enter__(self) -> Sweep:
         return self
