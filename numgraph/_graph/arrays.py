@@ -273,6 +273,15 @@ class Array:
 
     __hash__ = object.__hash__
 
+    def _no_arithmetic(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{self} has no arithmetic of its own. Launch a kernel, use g.reduce for a sum, a minimum or a "
+            "maximum, or compute with one element: array[0]."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_arithmetic
+    __lt__ = __le__ = __gt__ = __ge__ = _no_arithmetic
+
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""
         return f"<Array{name} {self.dtype} {self.shape}>"

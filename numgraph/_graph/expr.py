@@ -191,7 +191,8 @@ class Expr:
         raise NoValueError(
             f"the expression {self} has a value only while the graph runs, so Python cannot use it now. "
             "To branch on it use `with g.when(condition):`; to loop, `g.loop(n, until=...)`; to convert "
-            "it, `.astype(dtype)`; for math, NumPy's functions; and to index, an array of the graph's."
+            "it, `.astype(dtype)`; for math, min and max, NumPy's functions, such as np.minimum; and to "
+            "index, an array of the graph's."
             f"\n  at {user_line()}"
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 from numgraph import _checks as check
 from numgraph._compile._numba.typesystem import device_strides
 from numgraph._graph.arrays import Array, Storage, c_strides, host_view
+from numgraph._graph.expr import Expr
 
 
 def _is_tensor(value: Any) -> bool:
@@ -63,7 +64,8 @@ def as_array(value: Any) -> Array | None:
 def require_array(value: Any, what: str) -> Array:
     array = as_array(value)
     if array is None:
-        raise TypeError(f"{what} must be an array, not {check.shown(value)}")
+        hint = "; for one element as an array, write a[i, ...]" * isinstance(value, Expr)
+        raise TypeError(f"{what} must be an array, not {check.shown(value)}{hint}")
     return array
 
 

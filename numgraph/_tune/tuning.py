@@ -80,7 +80,8 @@ class Tuning:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw each trial's speed beside the untuned graph's, and return the Matplotlib axes."""
-        title = f"{self.speedup:.2f}x on {self.device_name}"
+        gain = f"{self.speedup:.2f}x" if self._findings.chosen else "No gain beyond the noise"
+        title = f"{gain} on {self.device_name}"
         return report.plot(self._findings.trials, self._findings.chosen, title, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
