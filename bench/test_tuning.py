@@ -17,6 +17,8 @@ pytestmark = pytest.mark.gpu
 POOR, SENSIBLE = (1, 64), (32, 8)
 SHAPES = [(2**x, 2**y) for x in range(3, 11) for y in range(8) if 6 <= x + y <= 10]
 STEPS = 300
+#: Seconds. The default is 30, of which six would take most of the benchmarks' time.
+BUDGETS = {"poor": 10, "sensible": 5}
 
 
 def reaction(block, n=1024):
@@ -72,7 +74,7 @@ def test_tuner(model, note):
     tunings, spent, sims = {}, {}, {}
     for start, block in {"poor": POOR, "sensible": SENSIBLE}.items():
         graph, began = model(block), time.perf_counter()
-        tunings[start] = ng.tune(graph, budget=30, device="cuda", progress=False)
+        tunings[start] = ng.tune(graph, budget=BUDGETS[start], device="cuda", progress=False)
         spent[start] = time.perf_counter() - began
         sims[start] = graph.instantiate("cuda")
         sims["tuned", start] = graph.instantiate("cuda", tuning=tunings[start])
