@@ -36,7 +36,6 @@ def test_only_large_launches_on_separate_arrays_are_tiled():
     assert layout_of(first_launch(labelling(False))) == Layout((2, 1, 1), reversible=True)
     assert layout_of(first_launch(labelling(True))) == Layout(reversible=True)
     assert layout_of(first_launch(gray_scott.build(512, 1))) == DIRECT
-    assert layout_of(first_launch(gray_scott.build(128, 1)), points=48) == Layout((2, 1, 1))
     step = first_launch(gray_scott.build(2048, 1))
     assert link_entry(step.form, "sm_90", "ptx", layout_of(step)).data.count(b"st.global") == 2 * 4
 
@@ -73,12 +72,10 @@ def test_blocks_keep_their_indices_in_either_direction(device, strategy, grid):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [600, 2048, 2110])
+@pytest.mark.parametrize("size", [1100, 2048, 2110])
 def test_gray_scott_keeps_its_bits(size):
     state = [cuda.to_device(array) for array in gray_scott.first_state(size) * 2]
     expected = gray_scott.numba_loop(state, 31, 0.03, 0.06)[1].copy_to_host()
     for strategy in ("update", "batch"):
-        result = ng.sweep(
-            gray_scott.build(size, 31), {"feed": [0.05, 0.03, 0.04, 0.02]}, ["v"], strategy=strategy
-        )
+        result = ng.sweep(gray_scott.build(size, 31), {"feed": [0.05, 0.03]}, ["v"], strategy=strategy)
         np.testing.assert_array_equal(result.v[1], expected)

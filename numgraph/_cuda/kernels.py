@@ -34,12 +34,12 @@ class Loaded(NamedTuple):
     backwards: bool = False
 
 
-def load_functions(device: CudaDevice, steps: Iterable[Step], points: int) -> dict[Step, Loaded]:
-    """Compile and load the entries of `steps`, for launches that serve up to so many `points`."""
+def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[Step, Loaded]:
+    """Compile and load the entries of `steps`."""
     entries = [step for step in steps if isinstance(step, Entry) and not _is_foreign(step)]
     # The passes of an unrolled loop share their words.
     twins = {(id(step.form), id(step.words)): step for step in entries}
-    found = {key: layout_of(step, points) for key, step in twins.items()}
+    found = {key: layout_of(step) for key, step in twins.items()}
     layouts = {step: found[id(step.form), id(step.words)] for step in entries}
     distinct = {(id(step.form), layout): step for step, layout in layouts.items()}
 

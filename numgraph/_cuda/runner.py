@@ -58,7 +58,7 @@ class CudaRunner:
 
     def _prepare(self, placement: Placement) -> list[AnyNode]:
         steps = list(placement.program.block.walk())
-        functions, checked = load_functions(self.device, steps, int(placement.points[0])), set[Any]()
+        functions, checked = load_functions(self.device, steps), set[Any]()
         return [
             KernelNode(step, self.device, functions, checked)
             if isinstance(step, Entry)

@@ -14,12 +14,12 @@ from numgraph._plan.traits import needs_real_threads, traits_of
 
 #: The threads of one point from which its arrays may exceed the cache.
 _LEAST_REVERSED = 2**20
-#: From so many threads, a quarter of one point's blocks, or half of a batch's, still fill the GPU.
-_LEAST_QUARTERED, _LEAST_HALVED = 2**22, 2**19
+#: From so many threads, a quarter of the blocks still give every multiprocessor several rounds.
+_LEAST_TILED = 2**22
 
 
-def _tile(step: Call, points: int) -> Dim3:
-    code, threads = step.form.code, launch_threads(step.config)
+def _tile(step: Call) -> Dim3:
+    code = step.form.code
     assert code is not None
     if code.options.max_registers or code.options.launch_bounds:
         return DIRECT.tile
@@ -29,18 +29,16 @@ def _tile(step: Call, points: int) -> Dim3:
         if written and sum(overlap(array, other) for other in arrays) > 1:
             return DIRECT.tile
     x, y = (2 - blocks % 2 for blocks in step.config.grid[:2])
-    if threads >= _LEAST_QUARTERED:
-        return x, y, 1
-    return (x, y if x == 1 else 1, 1) if points > 1 else DIRECT.tile
+    return x, y, 1
 
 
-def layout_of(step: Entry, points: int = 1) -> Layout:
+def layout_of(step: Entry) -> Layout:
     code = step.form.code
     if not isinstance(step, Call) or code is None or step.form.grid is None:
         return DIRECT
     config = step.config
     threads = launch_threads(config)
-    if threads * points < _LEAST_HALVED or config.cluster or config.cooperative:
+    if threads < _LEAST_REVERSED or config.cluster or config.cooperative:
         return DIRECT
     if step.launch.barrier or needs_real_threads(code):
         return DIRECT
@@ -48,4 +46,4 @@ def layout_of(step: Entry, points: int = 1) -> Layout:
     # In a loop, a thread could wait for an earlier block.
     if traits.loops:
         return DIRECT
-    return Layout(DIRECT.tile if traits.fragile else _tile(step, points), threads >= _LEAST_REVERSED)
+    return Layout(DIRECT.tile if traits.fragile or threads < _LEAST_TILED else _tile(step), reversible=True)
