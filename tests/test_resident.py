@@ -148,6 +148,16 @@ def test_a_kernel_that_needs_real_threads_falls_to_batch(device, kernel, reason)
     assert (reason if device == "cuda" else "CPU") in result.attrs["strategy_reason"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "points", "strategy"),
+    [(32, 1, "resident"), (100, 1, "update"), (100, 2, "batch"), (100, 500, "resident")],
+)
+def test_auto_weighs_the_number_of_points(size, points, strategy):
+    result = ng.sweep(gray_scott.build(size, 3), {"feed": np.full(points, 0.03)}, ["v"], device="cuda")
+    assert result.attrs["strategy"] == strategy
+
+
 def test_too_much_state_is_refused(device):
     with pytest.raises(ng.GraphError, match="state takes 262,144 bytes"):
         ng.sweep(gray_scott.build(128, 2), {"feed": [0.03]}, ["v"], device=device, strategy="resident")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from numgraph._compile.code import Code
 from numgraph._config import launch_threads
 from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.blueprint import Body, walk
 from numgraph._graph.ops import Launch
 from numgraph._plan.steps import Call, Conditional, Program, stride_of
 from numgraph._plan.traits import needs_real_threads
@@ -34,15 +35,17 @@ class Fit(NamedTuple):
         return array.storage in self.offsets
 
 
-def check_kernels(codes: Collection[Code]) -> None:
+def check_unplanned(body: Body, codes: Collection[Code], pinned: Collection[Storage], room: int) -> None:
+    """Raise `Unfit` for what shows in the description. `pinned` is the memory that the host uses."""
     for code in codes:
         if problem := needs_real_threads(code):
             raise Unfit(f"{code} {problem}")
     if len({code.options.fastmath for code in codes}) > 1:
         raise Unfit("some of its kernels use fastmath and others do not")
+    _state((item.op for item in walk(*body.items) if isinstance(item.op, Launch)), pinned, room)
 
 
-def state_of(launches: Iterable[Launch], pinned: Collection[Storage], room: int) -> set[Storage]:
+def _state(launches: Iterable[Launch], pinned: Collection[Storage], room: int) -> set[Storage]:
     """Return the memory that must be in shared memory, or raise `Unfit` if `room` bytes cannot hold it."""
     state = {
         array.storage
@@ -66,7 +69,7 @@ def fit(program: Program, users: Collection[Code], pinned: Collection[Storage], 
     launches = [step for step in calls if step.form.code in users]
     candidates = [s for s in program.storages if s.kind != "owned" and s not in (*pinned, program.status)]
     size = GATES_AT + 16 * -(-sum(isinstance(step, Conditional) for step in steps) // 4)
-    state = state_of((step.launch for step in launches), pinned, room - size)
+    state = _state((step.launch for step in launches), pinned, room - size)
     offsets = {}
     for storage in sorted(candidates, key=lambda storage: (storage not in state, storage.nbytes)):
         # Large snapshots stay in device memory, which leaves room for more points on each multiprocessor.

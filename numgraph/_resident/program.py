@@ -12,13 +12,13 @@ from numgraph._compile.form import Form
 from numgraph._config import MAX_THREADS, LaunchConfig, launch_threads
 from numgraph._errors import Line
 from numgraph._graph.arrays import Array, Storage
-from numgraph._graph.blueprint import Body, walk
+from numgraph._graph.blueprint import Body
 from numgraph._graph.ops import Given, Launch
 from numgraph._plan.arithmetic import Arithmetic
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import CELL_BYTES, Block, Call, Cell, Program, Settings, Word, stride_of
 from numgraph._plan.traits import traits_of
-from numgraph._resident.fit import Fit, Unfit, check_kernels, fit, state_of
+from numgraph._resident.fit import Fit, Unfit, fit
 from numgraph._resident.kernel import MOST_UNROLLED, Writer
 from numgraph._run.device import Device
 
@@ -45,12 +45,7 @@ class Candidate(NamedTuple):
 
 
 def candidate(body: Body, users: Collection[Code], pinned: Collection[Storage], device: Device) -> Candidate:
-    """Plan `body` for one block, or raise `Unfit`. `pinned` is the memory that the host reads or writes."""
-    check_kernels(users)
-    # Most graphs that do not fit are refused here, before the cost of planning.
-    state_of(
-        (item.op for item in walk(*body.items) if isinstance(item.op, Launch)), pinned, device.most_shared
-    )
+    """Plan a `body` that has passed `check_unplanned` for one block, or raise `Unfit`."""
     single = plan(body, Settings(checked=device.ordinal is None, unroll=_UNROLL))
     if any(
         launch_threads(step.config) > _MOST_LAUNCHED for step in single.block.walk() if isinstance(step, Call)

@@ -16,9 +16,9 @@ from numgraph._graph.blueprint import walk
 from numgraph._plan.loops import launches_in
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Program, Settings, stride_of
-from numgraph._resident.fit import Unfit
+from numgraph._resident.fit import Unfit, check_unplanned
 from numgraph._resident.kernel import MOST_UNROLLED
-from numgraph._resident.program import Candidate, candidate, resident_program
+from numgraph._resident.program import candidate, resident_program
 from numgraph._run.device import Device
 from numgraph._sweep.recipe import Recipe
 
@@ -96,14 +96,14 @@ def _largest_launch(recipe: Recipe) -> int:
     return max((launch_threads(config) for config in configs), default=1)
 
 
-def _slower_than_batch(chosen: Candidate, device: Device, points: int) -> str | None:
-    threads, processors = chosen.fit.threads, device.processors
+def _require_faster(threads: int, loops: bool, device: Device, points: int) -> None:
+    """Raise `Unfit` if launches of so many threads are faster as a batch."""
     # A thread with a loop may run for so long that launches cost nothing beside it.
-    launch = 0 if chosen.loops else _LAUNCH_TIME
+    launch = 0 if loops else _LAUNCH_TIME
     each = _LOOPED_THREAD_TIME if threads > MOST_UNROLLED * MAX_THREADS else _RESIDENT_THREAD_TIME
-    resident = -(-points // processors) * threads * each
-    batch = launch + max(points * threads / processors, min(threads, 256)) * _BATCH_THREAD_TIME
-    return f"{points} points in a block each would leave most of the GPU idle" if resident > batch else None
+    resident = -(-points // device.processors) * threads * each
+    if resident > launch + max(points * threads / device.processors, min(threads, 256)) * _BATCH_THREAD_TIME:
+        raise Unfit(f"{points} points in a block each would leave most of the GPU idle")
 
 
 def _resident(recipe: Recipe, device: Device, specialize: bool, points: int | None) -> Program:
@@ -112,9 +112,14 @@ def _resident(recipe: Recipe, device: Device, specialize: bool, points: int | No
         raise Unfit("the CPU has no shared memory to gain from")
     if not specialize:
         raise Unfit("it always compiles launch dimensions in, and specialize is False")
-    chosen = candidate(recipe.body, recipe.codes, [*recipe.incoming, recipe.results.storage], device)
-    if points is not None and (problem := _slower_than_batch(chosen, device, points)):
-        raise Unfit(problem)
+    pinned = [*recipe.incoming, recipe.results.storage]
+    # Planning takes as long as a short sweep runs, so all that can refuse without a plan comes first.
+    check_unplanned(recipe.body, recipe.codes, pinned, device.most_shared)
+    if points is not None:
+        _require_faster(_largest_launch(recipe), False, device, points)
+    chosen = candidate(recipe.body, recipe.codes, pinned, device)
+    if points is not None:
+        _require_faster(chosen.fit.threads, chosen.loops, device, points)
     return resident_program(chosen, recipe.swept, device)
 
 
@@ -142,6 +147,8 @@ def choose(
         except Unfit as unfit:
             strategy, reason = "batch", f"not 'resident': {unfit}"
             problem = str(unfit) if wanted == "resident" else None
+            if points == 1 and device.ordinal is not None:
+                strategy, reason = "update", f"{reason}; and one point needs no 'batch'"
     if problem is not None:
         if wanted != "auto":
             raise GraphError(f"strategy {wanted!r} cannot serve this graph: {problem}. Use strategy='auto'.")
