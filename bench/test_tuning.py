@@ -1,5 +1,7 @@
 """The tuner beside an exhaustive search of block shapes, for three kernels of the gallery."""
 
+import functools
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,34 +55,40 @@ def flow(block, n=384):
     return g
 
 
-def medians(sims, rounds):
+def medians(makers, copies, rounds):
+    """Time several executables of each kind, since two that are alike can differ by some percent."""
+    keys = [(name, n) for n in range(copies) for name in makers]
+    with ThreadPoolExecutor() as pool:
+        sims = dict(zip(keys, pool.map(lambda key: makers[key[0]]("cuda"), keys)))
     for sim in sims.values():
         sim.run()
-    return medians_in_turn({name: sim.run for name, sim in sims.items()}, rounds)
+    times = medians_in_turn({key: sim.run for key, sim in sims.items()}, rounds)
+    expected = sims[keys[0]].read("result")
+    for sim in sims.values():
+        assert_array_equal(sim.read("result"), expected)
+    return {name: statistics.median(times[name, n] for n in range(copies)) for name in makers}
 
 
 def exhaustive(model):
     """Return the fastest shape. The leaders are timed again, since the least of many is in part luck."""
-    graphs = [model(shape) for shape in SHAPES]
-    with ThreadPoolExecutor() as pool:
-        sims = dict(zip(SHAPES, pool.map(lambda graph: graph.instantiate("cuda"), graphs)))
-    times = medians(sims, 3)
-    times = medians({shape: sims[shape] for shape in sorted(times, key=times.get)[:5]}, 9)
+    makers = {shape: model(shape).instantiate for shape in SHAPES}
+    times = medians(makers, 1, 3)
+    times = medians({shape: makers[shape] for shape in sorted(times, key=times.get)[:5]}, 3, 5)
     return min(times, key=times.get)
 
 
 @pytest.mark.parametrize("model", [reaction, membrane, flow])
 def test_tuner(model, note):
-    tunings, spent, sims = {}, {}, {}
+    tunings, spent, makers = {}, {}, {}
     for start, block in {"poor": POOR, "sensible": SENSIBLE}.items():
         graph, began = model(block), time.perf_counter()
         tunings[start] = ng.tune(graph, budget=BUDGETS[start], device="cuda", progress=False)
         spent[start] = time.perf_counter() - began
-        sims[start] = graph.instantiate("cuda")
-        sims["tuned", start] = graph.instantiate("cuda", tuning=tunings[start])
+        makers[start] = graph.instantiate
+        makers["tuned", start] = functools.partial(graph.instantiate, tuning=tunings[start])
     best = exhaustive(model)
-    sims["best"] = model(best).instantiate("cuda")
-    times = medians(sims, 21)
+    makers["best"] = model(best).instantiate
+    times = medians(makers, 5, 5)
 
     step = 1e6 * times["best"] / STEPS
     note(f"Tuning {model.__name__}: the best of {len(SHAPES)} blocks is {best}, at {step:.2f} µs a step")
@@ -91,5 +99,3 @@ def test_tuner(model, note):
             f"{tuned / times['best']:.3f} of the best's time; {len(tuning.trials)} trials in "
             f"{spent[start]:.1f} s; {tuning.settings}"
         )
-    for sim in sims.values():
-        assert_array_equal(sim.read("result"), sims["best"].read("result"))

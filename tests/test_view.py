@@ -48,6 +48,8 @@ def test_a_view_shares_memory_both_ways(consumer):
     sim.run()
     assert whole.tolist() == (2 * FIRST).tolist()
     assert part.tolist() == (2 * FIRST)[1:, ::2].T.tolist()
+    if convert is np.from_dlpack and not convert(np.zeros(1)).flags.writeable:
+        pytest.skip("this NumPy makes every array from DLPack read-only")
     part[0, 0] = -1
     sim.run()
     assert sim.read(u)[1, 0] == -2
