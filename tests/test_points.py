@@ -147,6 +147,17 @@ def test_an_axis_that_would_share_its_dimension_is_refused(name):
         ng.sweep(g, {name: range(16), "u": [FIRST]}, "u", device="cpu")
 
 
+@pytest.mark.parametrize("points", [{"gain": [0.5, 2.0], "steps": [3]}, FRAME])
+def test_the_dataset_is_what_xarrays_public_constructor_makes(run, points, monkeypatch):
+    import xarray
+
+    quick = run(points)
+    monkeypatch.setattr("numgraph._sweep.result._assembled", None)
+    public = run(points)
+    xarray.testing.assert_identical(quick.assign_attrs(public.attrs), public)
+    assert quick.xindexes.keys() == public.xindexes.keys()
+
+
 def test_a_parameter_that_no_node_uses_draws_a_warning():
     g = ng.Graph()
     g.param("idle", 0.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -112,4 +113,24 @@ def dataset(rows: Rows, points: Points, attrs: Mapping[str, Any]) -> xarray.Data
         for name, values in rows.complete().variables.items()
     }
     variables["status"] = points.dims, rows.status.reshape(points.shape), STATUS_ATTRS
-    return xarray.Dataset(variables, points.coords(), attrs)
+    coords = points.coords()
+    if all(values.dtype.kind in "iuf" and values.itemsize >= 4 for _, values in coords.values()):
+        # It leans on a private constructor, so any other xarray gets the public one.
+        with suppress(AttributeError, TypeError):
+            return _assembled(variables, coords, attrs)
+    return xarray.Dataset(variables, coords, attrs)
+
+
+def _assembled(variables: dict[str, Any], coords: dict[str, Any], attrs: Mapping[str, Any]) -> xarray.Dataset:
+    """Skip aligning and merging what already fits, which is a third of the cost of a one-point call."""
+    import xarray
+
+    made: dict[Any, Any] = {name: xarray.Variable(*parts) for name, parts in variables.items()}
+    indexes: dict[Any, Any] = {}
+    for name, (dim, values) in coords.items():
+        if name == dim:
+            indexes[name] = xarray.indexes.PandasIndex(values, dim, values.dtype)
+            made |= indexes[name].create_variables()
+        else:
+            made[name] = xarray.Variable((dim,), values, fastpath=True)
+    return xarray.Dataset._construct_direct(made, set(coords), attrs=dict(attrs), indexes=indexes)
