@@ -100,6 +100,11 @@ def test_a_drifting_clock_does_not_hide_the_best(gpu, start, seed):
     assert gpu.loss(gpu.tune(start, seed=seed)) < 1.015
 
 
+def test_a_gain_that_another_executable_might_not_repeat_is_not_taken(gpu):
+    tuning = gpu.tune((32, 8), lambda block, registers: 5 if block == (64, 4, 1) else 5.07)
+    assert (tuning.settings, tuning.speedup) == ({}, 1)
+
+
 def test_a_kernel_whose_rows_run_along_y_gets_a_narrow_block(gpu):
     tuning = gpu.tune((16, 16), lambda block, registers: 5 * block[0] ** 0.5)
     assert tuning.settings["step.launch"][0] == 1

@@ -39,10 +39,10 @@ def _power_of_two(number: float) -> int:
     return 1 << max(0, int(number).bit_length() - 1)
 
 
-def clearly_faster(candidate: Sequence[float], untuned: Sequence[float]) -> bool:
+def clearly_faster(candidate: Sequence[float], untuned: Sequence[float], least: float = LEAST_GAIN) -> bool:
     """Whether a gain is beyond the noise: the quartiles do not overlap, and the medians differ enough."""
     apart = np.percentile(candidate, 75) < np.percentile(untuned, 25)
-    return bool(apart and statistics.median(untuned) > LEAST_GAIN * statistics.median(candidate))
+    return bool(apart and statistics.median(untuned) > least * statistics.median(candidate))
 
 
 def ahead(candidate: Sequence[float], other: Sequence[float]) -> bool:

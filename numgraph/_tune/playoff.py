@@ -25,6 +25,8 @@ T = TypeVar("T")
 _RIVALS = 3
 #: The longest that one run of the final should take.
 _FINAL_SECONDS = 0.25
+#: Two executables that are alike can differ by this much, so a smaller gain may be a loss in the next one.
+_WINNING_GAIN = 1.03
 
 
 def _groups(items: Sequence[T]) -> list[Sequence[T]]:
@@ -114,7 +116,7 @@ class Playoff:
         while finalists := self._finalists():
             again, *finals = self._race([untuned, *finalists], passes, left() / 2, check=True)
             winner, final = min(zip(finalists, finals), key=lambda pair: score(pair[1]))
-            if final.correct and clearly_faster(final.samples, again.samples):
+            if final.correct and clearly_faster(final.samples, again.samples, _WINNING_GAIN):
                 return winner, again.seconds / final.seconds, passes
             if final.correct or not left():
                 break
