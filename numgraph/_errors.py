@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from types import FrameType
 from typing import NamedTuple
 
@@ -75,3 +76,8 @@ def user_line() -> Line:
 def refusal(message: str, line: Line | None = None) -> GraphError:
     """Return a `GraphError` that points at `line`, or else at the calling line of the user's code."""
     return GraphError(f"{message}\n  at {line or user_line()}")
+
+
+def warn(message: str) -> None:
+    """Issue a `RuntimeWarning` that points at the calling line of the user's code."""
+    warnings.warn_explicit(message, RuntimeWarning, *user_line())

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._errors import DeviceError, user_line
+from numgraph._errors import DeviceError, warn
 from numgraph._plan.steps import Call, Program
 
 if TYPE_CHECKING:
@@ -100,7 +99,7 @@ def open_device(name: Any) -> Device:
             if not _warned:
                 _warned = True
                 message = f"{error}, so numgraph runs on the CPU. Pass device='cpu' to choose that."
-                warnings.warn_explicit(message, RuntimeWarning, *user_line())
+                warn(message)
             return CPU
     if check.text(name, "device") == "cpu":
         return CPU

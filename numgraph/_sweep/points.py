@@ -5,14 +5,13 @@ from __future__ import annotations
 import copy
 import math
 import re
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._errors import user_line
+from numgraph._errors import warn
 from numgraph._graph.arrays import Array
 from numgraph._graph.expr import Param
 from numgraph._graph.foreign import as_array, host_copy
@@ -136,7 +135,7 @@ class Points:
                     f"the index {name!r} only labels the rows, so {name!r} is not swept. "
                     "To sweep it, pass points.reset_index(); otherwise rename the index."
                 )
-                warnings.warn_explicit(message, RuntimeWarning, *user_line())
+                warn(message)
 
     @staticmethod
     def refuse_twin_dims(dims: tuple[str, ...]) -> None:
@@ -167,7 +166,7 @@ class Points:
             message = (
                 f"{lost} distinct values of {name!r} round to the same {param.dtype} as another one does"
             )
-            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+            warn(message)
 
     def warn_if_rounded_to(self, earlier: Points) -> None:
         """Warn of a step so small that it changes nothing, as an optimiser takes to find a slope."""
@@ -182,7 +181,7 @@ class Points:
                     f"{name!r} differs from the call before, but rounds to the same {exact.dtype}. "
                     "An optimiser will see no slope: give it wider steps."
                 )
-                warnings.warn_explicit(message, RuntimeWarning, *user_line())
+                warn(message)
 
     def _refuse_words(self, name: str, values: Any) -> None:
         """One word makes a reader take a whole column as text. Name that cell, not the first."""

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._errors import user_line
+from numgraph._errors import warn
 from numgraph._sweep.chunks import Chunks
 from numgraph._sweep.extras import require
 from numgraph._sweep.fingerprint import MEANINGS
@@ -144,7 +144,7 @@ class Store:
                 "begun, and its finished points are not computed again. If post's results depend on that, "
                 "give store= a new path."
             )
-            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+            warn(message)
 
     def _read_variables(self) -> None:
         types = json.loads(self._group.attrs["numgraph_variables"])

@@ -6,7 +6,6 @@ import datetime
 import functools
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib import metadata
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._errors import user_line
+from numgraph._errors import warn
 from numgraph._graph.graph import Graph
 from numgraph._run import callbacks
 from numgraph._run.executable import ClosedError
@@ -176,7 +175,7 @@ class Sweep:
         elif study.first is not None and not study.arguments:
             for name in sorted(study.first.params.keys() & set(study.swept) - study.first.used_parameters()):
                 message = f"no node uses the parameter {name!r}, so its values all give the same result"
-                warnings.warn_explicit(message, RuntimeWarning, *user_line())
+                warn(message)
 
     def _gather(self, outcomes: Iterator[Outcome], sink: result.Rows | Store, size: int, done: int) -> None:
         failed, error = 0, None
@@ -188,7 +187,7 @@ class Sweep:
                 advance(len(outcome.points))
         if failed:
             message = f"{failed} of {size} points failed, and `status` marks them. The first was {error}"
-            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+            warn(message)
 
     @contextmanager
     def _bar(self, total: int, done: int) -> Iterator[Any]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from numgraph import _checks as check
-from numgraph._errors import user_line
+from numgraph._errors import warn
 from numgraph._graph.graph import Graph
 from numgraph._run import callbacks
 from numgraph._run.device import open_device
@@ -63,7 +62,7 @@ def _notes(search: Search, kept_untuned: bool, passes: int | None) -> list[str]:
     if not search.has_knobs:
         way = closed or "Give candidates in space=: launches of a kernel, or arguments of a model function."
         message = f"There is nothing to tune on {subject.device.label}. {way}"
-        warnings.warn_explicit(message, RuntimeWarning, *user_line())
+        warn(message)
         return [message]
     if search.outcome == "interrupted":
         notes.append("The search was interrupted, so the best candidate was not timed again.")

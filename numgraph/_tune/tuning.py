@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numgraph import _checks as check
-from numgraph._errors import refusal, user_line
+from numgraph._errors import refusal, warn
 from numgraph._graph.blueprint import Body
 from numgraph._plan.steps import Settings
 from numgraph._sweep.model import Model
@@ -146,7 +145,7 @@ class Tuning:
     def _warn_if_elsewhere(self, device_name: str) -> None:
         if device_name != self.device_name:
             message = f"this tuning was measured on {self.device_name}, and may not suit {device_name}"
-            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+            warn(message)
 
     def __repr__(self) -> str:
         count = len(self._findings.trials)
