@@ -8,7 +8,6 @@ from typing import NamedTuple
 from numgraph._compile.code import Code
 from numgraph._config import launch_threads
 from numgraph._graph.arrays import Array, Storage
-from numgraph._graph.blueprint import Body, walk
 from numgraph._graph.ops import Launch
 from numgraph._plan.steps import Call, Conditional, Program, stride_of
 from numgraph._plan.traits import needs_real_threads
@@ -35,14 +34,16 @@ class Fit(NamedTuple):
         return array.storage in self.offsets
 
 
-def check_unplanned(body: Body, codes: Collection[Code], pinned: Collection[Storage], room: int) -> None:
+def check_unplanned(
+    launches: Iterable[Launch], codes: Collection[Code], pinned: Collection[Storage], room: int
+) -> None:
     """Raise `Unfit` for what shows in the description. `pinned` is the memory that the host uses."""
     for code in codes:
         if problem := needs_real_threads(code):
             raise Unfit(f"{code} {problem}")
     if len({code.options.fastmath for code in codes}) > 1:
         raise Unfit("some of its kernels use fastmath and others do not")
-    _state((item.op for item in walk(*body.items) if isinstance(item.op, Launch)), pinned, room)
+    _state(launches, pinned, room)
 
 
 def _state(launches: Iterable[Launch], pinned: Collection[Storage], room: int) -> set[Storage]:

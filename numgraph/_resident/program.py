@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
 
 
 def candidate(body: Body, users: Collection[Code], pinned: Collection[Storage], device: Device) -> Candidate:
-    """Plan a `body` that has passed `check_unplanned` for one block, or raise `Unfit`."""
+    """Plan a `body` whose launches have passed `check_unplanned` for one block, or raise `Unfit`."""
     single = plan(body, Settings(checked=device.ordinal is None, unroll=_UNROLL))
     if any(
         launch_threads(step.config) > _MOST_LAUNCHED for step in single.block.walk() if isinstance(step, Call)

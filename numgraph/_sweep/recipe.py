@@ -62,6 +62,8 @@ class Recipe:
         steps.append(ops.Embed(Blueprint(model.map(self._own).body, {}, {}, ())))
         steps += [ops.Copy(self.results.select(name)[0], self._own(model.named[name])) for name in outputs]
         self.body = Body(tuple(Item(-n, op, Line("<sweep>", 0)) for n, op in enumerate(steps, 2)))
+        #: The user's launches, on each point's own arrays.
+        self.launches = [item.op for item in walk(*self.body.items) if isinstance(item.op, ops.Launch)]
 
     @property
     def incoming(self) -> list[Storage]:
@@ -71,8 +73,7 @@ class Recipe:
     @property
     def codes(self) -> set[Code]:
         """The user's kernels."""
-        launches = (item.op for item in walk(*self.model.body.items) if isinstance(item.op, ops.Launch))
-        return {launch.code for launch in launches if launch.code is not None}
+        return {launch.code for launch in self.launches if launch.code is not None}
 
     def _own(self, array: Array) -> Array:
         return array.replace(storage=self.working.get(array.storage, array.storage))

@@ -92,8 +92,7 @@ def _against_batch(recipe: Recipe, device: Device) -> str | None:
 
 
 def _largest_launch(recipe: Recipe) -> int:
-    configs = [item.op.config for item in walk(*recipe.model.body.items) if isinstance(item.op, ops.Launch)]
-    return max((launch_threads(config) for config in configs), default=1)
+    return max((launch_threads(launch.config) for launch in recipe.launches), default=1)
 
 
 def _require_faster(threads: int, loops: bool, device: Device, points: int) -> None:
@@ -114,7 +113,7 @@ def _resident(recipe: Recipe, device: Device, specialize: bool, points: int | No
         raise Unfit("it always compiles launch dimensions in, and specialize is False")
     pinned = [*recipe.incoming, recipe.results.storage]
     # Planning takes as long as a short sweep runs, so all that can refuse without a plan comes first.
-    check_unplanned(recipe.body, recipe.codes, pinned, device.most_shared)
+    check_unplanned(recipe.launches, recipe.codes, pinned, device.most_shared)
     if points is not None:
         _require_faster(_largest_launch(recipe), False, device, points)
     chosen = candidate(recipe.body, recipe.codes, pinned, device)
