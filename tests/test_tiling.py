@@ -10,6 +10,7 @@ from numgraph._compile.entry import DIRECT, Layout, link_entry
 from numgraph._cuda.tiling import layout_of
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Settings
+from numgraph._plan.traits import traits_of
 
 SIZE = 2**22
 
@@ -38,6 +39,26 @@ def test_only_large_launches_on_separate_arrays_are_tiled():
     assert layout_of(first_launch(gray_scott.build(512, 1))) == DIRECT
     step = first_launch(gray_scott.build(2048, 1))
     assert link_entry(step.form, "sm_90", "ptx", layout_of(step)).data.count(b"st.global") == 2 * 4
+
+
+@cuda.jit
+def take_turns(turn):
+    if cuda.threadIdx.x == 0:
+        while cuda.atomic.add(turn, 0, 0) != cuda.blockIdx.x:
+            pass
+        cuda.atomic.add(turn, 0, 1)
+
+
+def test_a_dropped_bounds_check_is_no_loop():
+    g = ng.Graph()
+    g.fill(g.zeros(SIZE)[::2], 0.1)
+    assert not traits_of(first_launch(g), lambda array: True).loops
+
+
+def test_blocks_that_wait_for_earlier_ones_keep_their_order():
+    with ng.Graph() as g:
+        take_turns[SIZE // 256, 256](g.zeros(1, np.int32))
+    assert layout_of(first_launch(g)) == DIRECT
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -80,12 +80,11 @@ def _traits(
         text = _in_order_of_execution(str(module.get_function("probe")))
     changing = {f"%a{position}" for position in state}
     defined = {f"%a{position}" for position in range(len(re.findall(r"%a\d+", text.partition("{\n")[0])))}
-    products = invariant = loops = False
+    products = invariant = False
     for name, opcode, rest in re.findall(rf"^\s+({_NAME}) = (?:tail )?(\w+)(.*)", text, re.M):
         if opcode == "phi":
             incoming = re.findall(r"\[ (.+?), %", rest)
             later = [value for value in incoming if value[0] == "%" and value not in defined]
-            loops |= bool(later)
             depends = all(value in changing or value in later for value in incoming)
         else:
             depends = not changing.isdisjoint(re.findall(_NAME, rest))
@@ -94,13 +93,14 @@ def _traits(
             changing.add(name)
         if opcode == "fmul" or (opcode == "call" and re.search(_FLOAT, rest)):
             products, invariant = True, invariant or not depends
+    loops = _jumps_back(text)
     return Traits(invariant or (products and (loops or _computes_after_a_store(text))), loops)
 
 
 def _in_order_of_execution(function: str) -> str:
-    """Put each block after all that can run before it, loops aside. LLVM lists them in any order."""
+    """Put each block that can run after all that can run before it, loops aside. LLVM has any order."""
     head, _, body = function.partition("{\n")
-    blocks = {"%" + block.partition(":")[0]: block for block in body.split("\n\n")}
+    blocks = {"%" + re.split(r":\s", block)[0]: block for block in body.split("\n\n")}
     ordered: list[str] = []
     waiting = [(next(iter(blocks)), "")]
     while waiting:
@@ -109,7 +109,13 @@ def _in_order_of_execution(function: str) -> str:
             ordered.append(finished)
         elif block := blocks.pop(label, ""):
             waiting += [(label, block), *((after, "") for after in re.findall(rf"label ({_NAME})", block))]
-    return "\n".join([head + "{", *reversed(ordered), *blocks.values()])
+    return "\n".join([head + "{", *reversed(ordered)])
+
+
+def _jumps_back(text: str) -> bool:
+    """Whether ordered blocks hold a loop. One that only waits on memory has no phi to show it."""
+    starts = {"%" + match[1]: match.start() for match in re.finditer(r"^(\S+):", text, re.M)}
+    return any(starts.get(jump[1], 0) < jump.start() for jump in re.finditer(rf"label ({_NAME})", text))
 
 
 def _computes_after_a_store(text: str) -> bool:
