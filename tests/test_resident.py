@@ -148,6 +148,63 @@ def test_a_kernel_that_needs_real_threads_falls_to_batch(device, kernel, reason)
     assert (reason if device == "cuda" else "CPU") in result.attrs["strategy_reason"]
 
 
+def polling(look):
+    """Every thread arrives, and waits for all the others. `look` reads the count of arrivals."""
+    look = cuda.jit(device=True)(look)
+
+    @cuda.jit
+    def meet(count, level, seen, rounds):
+        for n in range(1, rounds + 1):
+            cuda.atomic.add(count, 0, 1)
+            cuda.atomic.add(level, 0, 1)
+            while look(count, level) < n * seen.size:
+                pass
+            seen[cuda.grid(1)] += n
+
+    with ng.Graph() as g:
+        meet[8, 256](g.zeros(1, np.int32), g.zeros(1), g.zeros(2048, np.int64, "seen"), g.param("rounds", 1))
+    return g
+
+
+LOOKS = {
+    "add": lambda count, level: cuda.atomic.add(count, 0, 0),
+    "swap": lambda count, level: cuda.atomic.cas(count, 0, -1, -1),
+    "float add": lambda count, level: cuda.atomic.add(level, 0, 0),
+    "float max": lambda count, level: cuda.atomic.max(level, 0, 0),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+def test_threads_that_poll_an_atomic_are_not_made_to_take_turns(device, look):
+    with pytest.raises(ng.GraphError, match="'resident' cannot serve.*meet.*result of an atomic"):
+        ng.sweep(polling(LOOKS[look]), {"rounds": [0]}, ["seen"], device=device, strategy="resident")
+
+
+@pytest.mark.gpu
+def test_threads_that_poll_an_atomic_meet_in_a_batch():
+    result = ng.sweep(polling(LOOKS["add"]), {"rounds": [1, 2, 3]}, ["seen"], device="cuda")
+    np.testing.assert_array_equal(result.seen, np.repeat([[1], [3], [6]], 2048, axis=1))
+    assert "result of an atomic" in result.attrs["strategy_reason"]
+
+
+@cuda.jit
+def collect(u, peak, count, room):
+    for i in range(cuda.grid(1), u.size, cuda.gridsize(1)):
+        cuda.atomic.max(peak, 0, u[i])
+        if cuda.atomic.add(count, 0, 1) >= room:
+            continue
+        cuda.atomic.add(count, 1, 1)
+
+
+def test_atomics_in_a_loop_that_ends_by_itself_are_served(device):
+    with ng.Graph() as g:
+        peak, count = g.zeros(1, np.float32, "peak"), g.zeros(2, np.int32, "count")
+        collect[2, 64](g.array(FIRST), peak, count, g.param("room", 0))
+    result = ng.sweep(g, {"room": [5, 1000]}, ["peak", "count"], device=device, strategy="resident")
+    np.testing.assert_array_equal(result.peak, [[FIRST.max()]] * 2)
+    np.testing.assert_array_equal(result["count"], [[777, 5], [777, 777]])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("size", "points", "strategy"),

@@ -17,9 +17,9 @@ from numgraph._compile import hostir
 from numgraph._compile.access import probe
 from numgraph._compile.code import Code
 from numgraph._graph.arrays import Array
+from numgraph._plan.flow import NAME, OBSERVES, blocks_of, loops_of, polls
 from numgraph._plan.steps import Call
 
-_NAME = r'%(?:"[^"]*"|[\w.$-]+)'
 _FLOAT = r"\b(float|double)\b"
 _NEEDS_REAL_THREADS = {
     r"nvvm\.barrier|cudaCG": "has barriers of its own",
@@ -42,15 +42,26 @@ def needs_real_threads(code: Code) -> str | None:
         return "links other code, which would see the real thread indices"
     if code.options.debug or not (code.options.lto and code.options.opt):
         return "is compiled for debugging, or without optimization"
-    return _tie(code.modules)
+    return _tie(code.modules, code.symbol, code.parameters, len(code.captured))
+
+
+def _inlined(modules: tuple[str, ...], symbol: str, parameters: tuple[str, ...], captured: int) -> str:
+    with hostir.lock:
+        module = probe(modules, symbol, parameters, captured)
+        return str(module.get_function("probe"))
 
 
 @functools.lru_cache(maxsize=256)
-def _tie(modules: tuple[str, ...]) -> str | None:
+def _tie(modules: tuple[str, ...], symbol: str, parameters: tuple[str, ...], captured: int) -> str | None:
     text = "\n".join(modules)
-    return next(
-        (problem for pattern, problem in _NEEDS_REAL_THREADS.items() if re.search(pattern, text)), None
-    )
+    for pattern, problem in _NEEDS_REAL_THREADS.items():
+        if re.search(pattern, text):
+            return problem
+    if re.search(OBSERVES, text):
+        blocks = blocks_of(_inlined(modules, symbol, parameters, captured))
+        if any(map(polls, loops_of(blocks))):
+            return "ends a loop on the result of an atomic operation, so its threads may wait for one another"
+    return None
 
 
 def traits_of(step: Call, is_state: Callable[[Array], bool]) -> Traits:
@@ -75,54 +86,33 @@ def traits_of(step: Call, is_state: Callable[[Array], bool]) -> Traits:
 def _traits(
     modules: tuple[str, ...], symbol: str, parameters: tuple[str, ...], captured: int, state: frozenset[int]
 ) -> Traits:
-    with hostir.lock:
-        module = probe(modules, symbol, parameters, captured)
-        text = _in_order_of_execution(str(module.get_function("probe")))
+    function = _inlined(modules, symbol, parameters, captured)
+    blocks = blocks_of(function)
+    text = "\n".join(blocks.values())
     changing = {f"%a{position}" for position in state}
-    defined = {f"%a{position}" for position in range(len(re.findall(r"%a\d+", text.partition("{\n")[0])))}
+    defined = set(re.findall(r"%a\d+", function.partition("{\n")[0]))
     products = invariant = False
-    for name, opcode, rest in re.findall(rf"^\s+({_NAME}) = (?:tail )?(\w+)(.*)", text, re.M):
+    for name, opcode, rest in re.findall(rf"^\s+({NAME}) = (?:tail )?(\w+)(.*)", text, re.M):
         if opcode == "phi":
             incoming = re.findall(r"\[ (.+?), %", rest)
             later = [value for value in incoming if value[0] == "%" and value not in defined]
             depends = all(value in changing or value in later for value in incoming)
         else:
-            depends = not changing.isdisjoint(re.findall(_NAME, rest))
+            depends = not changing.isdisjoint(re.findall(NAME, rest))
         defined.add(name)
         if depends:
             changing.add(name)
         if opcode == "fmul" or (opcode == "call" and re.search(_FLOAT, rest)):
             products, invariant = True, invariant or not depends
-    loops = _jumps_back(text)
+    loops = any(loops_of(blocks))
     return Traits(invariant or (products and (loops or _computes_after_a_store(text))), loops)
-
-
-def _in_order_of_execution(function: str) -> str:
-    """Put each block that can run after all that can run before it, loops aside. LLVM has any order."""
-    head, _, body = function.partition("{\n")
-    blocks = {"%" + re.split(r":\s", block)[0]: block for block in body.split("\n\n")}
-    ordered: list[str] = []
-    waiting = [(next(iter(blocks)), "")]
-    while waiting:
-        label, finished = waiting.pop()
-        if finished:
-            ordered.append(finished)
-        elif block := blocks.pop(label, ""):
-            waiting += [(label, block), *((after, "") for after in re.findall(rf"label ({_NAME})", block))]
-    return "\n".join([head + "{", *reversed(ordered)])
-
-
-def _jumps_back(text: str) -> bool:
-    """Whether ordered blocks hold a loop. One that only waits on memory has no phi to show it."""
-    starts = {"%" + match[1]: match.start() for match in re.finditer(r"^(\S+):", text, re.M)}
-    return any(starts.get(jump[1], 0) < jump.start() for jump in re.finditer(rf"label ({_NAME})", text))
 
 
 def _computes_after_a_store(text: str) -> bool:
     """Whether a value that is read after a store reaches floating-point arithmetic or a branch."""
     stored, late = False, set[str]()
-    for name, opcode, rest in re.findall(rf"^\s+(?:({_NAME}) = )?(?:tail )?(\w+)(.*)", text, re.M):
-        if not late.isdisjoint(re.findall(_NAME, rest)) or (stored and opcode == "load"):
+    for name, opcode, rest in re.findall(rf"^\s+(?:({NAME}) = )?(?:tail )?(\w+)(.*)", text, re.M):
+        if not late.isdisjoint(re.findall(NAME, rest)) or (stored and opcode == "load"):
             if re.search(_FLOAT, rest) or opcode in ("br", "switch", "select"):
                 return True
             late.add(name)
