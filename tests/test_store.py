@@ -227,6 +227,30 @@ def echo(size=1):
     return g
 
 
+def test_the_later_of_two_sweeps_that_begin_one_store_is_refused(path):
+    theirs = {}
+
+    def post(point):
+        if not theirs:
+            ng.sweep(echo(), {"x": [5.0]}, "out", device="cpu", store=path)
+            theirs.update(files(path.parent))
+        return point
+
+    with pytest.raises(ValueError, match="another sweep .* since this sweep began"):
+        ng.sweep(echo(), {"x": [1.0, 2.0]}, "out", device="cpu", post=post, store=path)
+    assert files(path.parent) == theirs
+
+
+def test_a_reopened_store_warns_of_its_failed_points(path):
+    def post(point):
+        return {"inverse": 1 / int(point["out"][0])}
+
+    for message in ("1 of 3 points failed, .*ZeroDivisionError", "1 of 3 points failed in an earlier run"):
+        with pytest.warns(RuntimeWarning, match=message):
+            result = ng.sweep(echo(), {"x": [1, 0, 2]}, "out", device="cpu", post=post, store=path)
+        np.testing.assert_array_equal(result.inverse, [0.5, np.nan, 0.25])
+
+
 def test_points_that_fail_before_post_names_a_variable(path):
     path.mkdir()
 

@@ -6,6 +6,7 @@ whatever moment the process dies, a point that is not pending has all of its dat
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -184,10 +185,21 @@ class Store:
             self._add_array(group, "status", (), _BYTE, points.dims, int(Status.PENDING), STATUS_ATTRS)
             self._add_variables(group, schema)
             _consolidate(draft)
-            draft.rename(self.path)
+            self._install(draft)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         self._open()
+
+    def _install(self, draft: Path) -> None:
+        try:
+            draft.rename(self.path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            raise ValueError(
+                f"another sweep or program has written to {self.path} since this sweep began. "
+                "Let it end and call again, or give store= a new path."
+            ) from None
 
     def _add_array(
         self, group: Any, name: str, shape: tuple[int, ...], dtype: np.dtype, dims: Any, fill: Any, attrs: Any
@@ -229,6 +241,10 @@ class Store:
         if self._group is None:
             return [range(self._points.size)] if self._points.size else []
         return self._chunks.spans(self._pending())
+
+    def failed(self) -> int:
+        """Count the finished points that have no result."""
+        return 0 if self._group is None else int(np.count_nonzero(self._status[...] >= Status.FAULT))
 
     def put(self, outcome: Outcome) -> None:
         self._finished = False
