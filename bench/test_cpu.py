@@ -65,7 +65,7 @@ def test_against_the_simulator(note, name):
 
 
 if __name__ == "__main__":
-    launch, u, expected = load(sys.argv[1], 4)
+    launch, u, expected = load(sys.argv[1], 4 if sys.argv[1] == "stencil" else 1)
     out, began = np.zeros_like(u), time.perf_counter()
     launch(u, out)
     print(u.size / (time.perf_counter() - began))
