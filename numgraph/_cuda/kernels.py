@@ -14,7 +14,7 @@ from numgraph._compile.entry import DIRECT, Binary, Layout, build_entry
 from numgraph._config import LaunchConfig
 from numgraph._cuda.device import CudaDevice, Resource
 from numgraph._cuda.driver import call, cu
-from numgraph._cuda.tiling import layout_of
+from numgraph._cuda.tiling import layouts_of
 from numgraph._plan.steps import Call, Entry, Gate, Step
 from numgraph._run.device import launch_error
 from numgraph._run.placement import Parameters, Placement
@@ -37,10 +37,7 @@ class Loaded(NamedTuple):
 def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[Step, Loaded]:
     """Compile and load the entries of `steps`."""
     entries = [step for step in steps if isinstance(step, Entry) and not _is_foreign(step)]
-    # The passes of an unrolled loop share their words.
-    twins = {(id(step.form), id(step.words)): step for step in entries}
-    found = {key: layout_of(step) for key, step in twins.items()}
-    layouts = {step: found[id(step.form), id(step.words)] for step in entries}
+    layouts = layouts_of(entries)
     distinct = {(id(step.form), layout): step for step, layout in layouts.items()}
 
     def build(step: Entry) -> Binary:

@@ -6,6 +6,8 @@ that starts where the one before it ended finds that part of the arrays still in
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from numgraph._compile.entry import DIRECT, Layout
 from numgraph._config import Dim3, launch_threads
 from numgraph._graph.arrays import Array, overlap
@@ -47,3 +49,10 @@ def layout_of(step: Entry) -> Layout:
     if traits.loops:
         return DIRECT
     return Layout(DIRECT.tile if traits.fragile or threads < _LEAST_TILED else _tile(step), reversible=True)
+
+
+def layouts_of(entries: Sequence[Entry]) -> dict[Entry, Layout]:
+    # The passes of an unrolled loop share their words.
+    twins = {(id(step.form), id(step.words)): step for step in entries}
+    found = {key: layout_of(step) for key, step in twins.items()}
+    return {step: found[id(step.form), id(step.words)] for step in entries}

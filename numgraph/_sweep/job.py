@@ -43,6 +43,11 @@ def pieces(spans: Iterable[range], size: int) -> Iterator[range]:
     return (span[n : n + size] for span in spans for n in range(0, len(span), size))
 
 
+def as_argument(value: Any) -> Any:
+    """A float64 or an int64 from an array means to a model function what the same number in a list means."""
+    return value.item() if type(value) in (np.float64, np.int64) else value
+
+
 def _arguments(function: Callable[..., Any]) -> dict[str, bool]:
     """Return the arguments that an axis can name, and whether each needs one."""
     parameters = inspect.signature(function).parameters.values()
@@ -98,10 +103,8 @@ class Study:
     def _make(self, job: Job, positions: dict[str, int]) -> Model:
         model = job.model
         if not isinstance(model, Model):
-            values = {name: self.points.axes[name][n] for name, n in positions.items()}
-            # A float64 or an int64 from an array means what the same number in a list means.
-            plain = {name: v.item() if type(v) in (np.float64, np.int64) else v for name, v in values.items()}
-            model = detach(model(**plain))
+            values = {name: as_argument(self.points.axes[name][n]) for name, n in positions.items()}
+            model = detach(model(**values))
         for name in job.outputs:
             if name not in model.named:
                 raise ValueError(f"{check.unknown('array', name, model.named)} (an output needs name=)")

@@ -17,7 +17,7 @@ from numgraph import _checks as check
 from numgraph._compile import cache
 from numgraph._compile.code import Code
 from numgraph._compile.entry import build_entry
-from numgraph._compile.form import Form
+from numgraph._cuda.tiling import layouts_of
 from numgraph._errors import Error
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, walk
@@ -26,6 +26,7 @@ from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Entry, Program, Settings
 from numgraph._run.values import defaults
 from numgraph._sweep.family import Member
+from numgraph._sweep.job import as_argument
 from numgraph._sweep.model import Model, detach
 from numgraph._tune.choice import Choice, Knob, apply, arguments_of, fingerprint, graph_key, whole
 from numgraph._tune.compare import checked_arrays, written_names
@@ -51,10 +52,10 @@ class _Planned(NamedTuple):
     body: Body
     program: Program
 
-    def forms(self) -> set[Form]:
-        """Return what has to be compiled for it."""
+    def entries(self) -> list[Entry]:
+        """Return the steps that have to be compiled for it."""
         entries = (step for step in self.program.block.walk() if isinstance(step, Entry))
-        return {step.form for step in entries if step.form.code or not isinstance(step, Call)}
+        return [step for step in entries if step.form.code or not isinstance(step, Call)]
 
 
 def _untuned_arguments(model: Any, space: Space) -> dict[str, Any]:
@@ -67,12 +68,8 @@ def _untuned_arguments(model: Any, space: Space) -> dict[str, Any]:
             hint = " To tune one, pass the function that builds the graph." * isinstance(model, Graph)
             raise ValueError(f"in space, {check.unknown('argument of the model', name, parameters)}{hint}")
         default = parameters[name].default if name in parameters else inspect.Parameter.empty
-        found[name] = _plain(values[0]) if default is inspect.Parameter.empty else default
+        found[name] = as_argument(values[0]) if default is inspect.Parameter.empty else default
     return found
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if type(value) in (np.float64, np.int64) else value
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -164,15 +161,15 @@ class Subject:
             if graph_key(choice) in self._models:
                 with contextlib.suppress(Error, ValueError):
                     self._planned.append(self._plan(choice, passes))
-        forms = {form for planned in self._planned for form in planned.forms()}
+        layouts = layouts_of([step for planned in self._planned for step in planned.entries()])
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for form in forms:
-                pool.submit(build_entry, form, self.device.link_arch)
+            for form, layout in {(step.form, layout) for step, layout in layouts.items()}:
+                pool.submit(build_entry, form, self.device.link_arch, layout)
 
     def argument_options(self) -> list[Option]:
         options = []
         for name, given in self.space.arguments.items():
-            values = tuple(v for v in map(_plain, given) if not _same(v, self.untuned_arguments[name]))
+            values = tuple(v for v in map(as_argument, given) if not _same(v, self.untuned_arguments[name]))
             options += [Option(Knob("argument", name), values)] if values else []
         return options
 
@@ -181,7 +178,7 @@ class Subject:
         body = self.model(choice).body
         if self.device.ordinal is None:
             return options_of(body, self.space, None)
-        forms = {form.code: form for form in self._plan(choice, passes).forms()}
+        forms = {step.form.code: step.form for step in self._plan(choice, passes).entries()}
 
         @functools.cache
         def registers(code: Code) -> int:
