@@ -45,6 +45,7 @@ def needs_real_threads(code: Code) -> str | None:
     return _tie(code.modules, code.symbol, code.parameters, len(code.captured))
 
 
+@functools.lru_cache(maxsize=16)
 def _inlined(modules: tuple[str, ...], symbol: str, parameters: tuple[str, ...], captured: int) -> str:
     with hostir.lock:
         module = probe(modules, symbol, parameters, captured)

@@ -228,23 +228,21 @@ class Store:
             array = self._add_array(group, name, shape, stored, dims, blank(stored), mask)
             if dtype == _BOOL and group is self._group:
                 # Chunks in which every point failed can be finished before `post` has named a variable.
-                for number in np.flatnonzero(~self._pending()).tolist():
+                for number in np.flatnonzero(~self._pending(self._status[...])).tolist():
                     array[self._chunks.box(self._chunks.span(number))] = 0
         group.attrs["numgraph_variables"] = json.dumps({name: t.str for name, (_, t) in schema.items()})
 
-    def _pending(self) -> np.ndarray:
+    def _pending(self, status: np.ndarray) -> np.ndarray:
         if not self._points.size:
             return np.zeros(0, bool)
-        return np.minimum.reduceat(np.ravel(self._status[...]), self._chunks.edges[:-1]) == Status.PENDING
+        return np.minimum.reduceat(np.ravel(status), self._chunks.edges[:-1]) == Status.PENDING
 
-    def missing(self) -> list[range]:
+    def progress(self) -> tuple[list[range], int]:
+        """Return the points that are missing, and how many finished ones have no result."""
         if self._group is None:
-            return [range(self._points.size)] if self._points.size else []
-        return self._chunks.spans(self._pending())
-
-    def failed(self) -> int:
-        """Count the finished points that have no result."""
-        return 0 if self._group is None else int(np.count_nonzero(self._status[...] >= Status.FAULT))
+            return [range(self._points.size)] if self._points.size else [], 0
+        status = self._status[...]
+        return self._chunks.spans(self._pending(status)), int(np.count_nonzero(status >= Status.FAULT))
 
     def put(self, outcome: Outcome) -> None:
         self._finished = False

@@ -165,9 +165,10 @@ class Sweep:
                 rows = result.Rows(range(size), study.schema)
                 return result.dataset(rows, study.points, fill(rows, [rows.span] if size else []))
             with closing(Store(self._store, study, fingerprint(job, study, solver.label), job.post)) as store:
-                if failed := store.failed():
+                missing, failed = store.progress()
+                if failed:
                     warn(f"{failed} of {size} points failed in an earlier run, and `status` marks them")
-                return store.dataset(fill(store, store.missing()))
+                return store.dataset(fill(store, missing))
 
     def _warn_of_idle_axes(self, study: Study) -> None:
         last, self._last = self._last, study.points
