@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ import numpy as np
 
 from numgraph._compile import hostir
 from numgraph._compile.ir import Module
+from numgraph._config import launch_threads
 from numgraph._cpu.launcher import Native, build_launcher, jit
 from numgraph._errors import DeviceError, GraphError
 from numgraph._graph import ops
@@ -124,9 +124,7 @@ class CpuRunner:
                 raise GraphError(
                     f"the CPU device cannot run a cuda.core kernel, which is GPU code\n  at {step.line}"
                 )
-            if (code.cooperative or config.cooperative) and math.prod(
-                config.grid
-            ) * config.threads > _MOST_COOPERATIVE:
+            if (code.cooperative or config.cooperative) and launch_threads(config) > _MOST_COOPERATIVE:
                 raise launch_error(
                     step,
                     f"a cooperative launch needs all its threads at once, and only {_MOST_COOPERATIVE} fit",

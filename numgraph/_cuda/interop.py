@@ -14,7 +14,7 @@ from numgraph import _checks as check
 from numgraph._cuda.device import open_cuda
 from numgraph._cuda.driver import call, cu
 from numgraph._errors import refusal
-from numgraph._graph.arrays import Array, host_view
+from numgraph._graph.arrays import Array, host_buffer
 from numgraph._graph.current import current_graph
 from numgraph._graph.foreign import device_interface
 
@@ -78,10 +78,9 @@ def download(array: Array) -> np.ndarray:
     graph = current_graph()
     if graph is not None and graph._uses(array, written_only=True):
         raise refusal(f"{array} would be read now, before the nodes that write it have run; use g.copy")
-    low, high = array.span
-    data = np.empty(high - low, np.uint8)
-    read_bytes(data, low, [array.storage.owner])
-    return host_view(array, data.ctypes.data + array.address - low, data)
+    data, contents = host_buffer(array)
+    read_bytes(data, array.span[0], [array.storage.owner])
+    return contents
 
 
 def signal_from_host(event: Any, record: bool) -> None:

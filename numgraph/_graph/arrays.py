@@ -309,3 +309,10 @@ def host_view(array: Array, address: int, owner: Any = None) -> np.ndarray:
     low, high = array.span
     memory = bytes_at(address + low - array.address, high - low, owner)
     return np.ndarray(shape, array.dtype, memory, array.address - low, strides)
+
+
+def host_buffer(array: Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return room for every byte that `array` spans, and the array laid over that room."""
+    low, high = array.span
+    data = np.empty(high - low, np.uint8)
+    return data, host_view(array, data.ctypes.data + array.address - low, data)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numgraph._errors import GraphError
-from numgraph._graph.arrays import Array, Storage, bytes_at, host_view
+from numgraph._graph.arrays import Array, Storage, bytes_at, host_buffer, host_view
 from numgraph._graph.blueprint import Blueprint, arrays_in
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Settings
@@ -120,11 +120,10 @@ class State:
 
     def _download(self, array: Array, address: int) -> np.ndarray:
         """Fetch every byte that `array` spans, and lay the array over them."""
-        low, high = array.span
-        data = np.empty(high - low, np.uint8)
-        self.machine.stream.download(data, address + low - array.address)
+        data, contents = host_buffer(array)
+        self.machine.stream.download(data, address + array.span[0] - array.address)
         self.machine.stream.synchronize()
-        return host_view(array, data.ctypes.data + array.address - low, data)
+        return contents
 
     def read(self, array: Array) -> np.ndarray:
         if array.storage.kind == "host":

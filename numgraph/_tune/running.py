@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._graph.arrays import Array, Storage, host_view
+from numgraph._graph.arrays import Array, Storage, host_buffer
 from numgraph._graph.blueprint import Body, arrays_in
 from numgraph._plan.steps import Program
 from numgraph._run.device import Device, Memory
@@ -38,12 +38,11 @@ def finishing(machine: Machine) -> Iterator[None]:
 
 def fetch(machine: Machine, array: Array, values: Values) -> np.ndarray:
     """Return the contents of an owned array. Indices that are picked at run time become leading axes."""
-    low, high = array.span
-    data = np.empty(high - low, np.uint8)
+    data, contents = host_buffer(array)
     with finishing(machine):
-        machine.stream.download(data, machine.memory_of(array.storage, values).address + low)
+        machine.stream.download(data, machine.memory_of(array.storage, values).address + array.span[0])
         machine.stream.synchronize()
-    return host_view(array, data.ctypes.data + array.address - low, data)
+    return contents
 
 
 def timed_launch(machine: Machine, events: Any, in_graph: bool = False) -> float:
