@@ -1,0 +1,238 @@
+"""What decides a Python function's results, in terms that hold for another process and another Python."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import importlib
+import importlib.util
+import io
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numgraph._python.authors import is_installed, is_jitted, is_users, package_of
+from numgraph._python.reach import PLAIN, Found, Walk, attributes_of, is_a, is_flat
+from numgraph._python.source import bytecode_digest, digest, source_digest
+
+PYTHON = "{}.{}".format(*sys.version_info)
+#: A larger file is known by its size and its date.
+_MOST_FILE_BYTES = 2**26
+_WITHOUT_CONTENTS = (type(threading.Lock()), type(threading.RLock()), threading.Event, threading.local)
+
+
+class Fingerprint(NamedTuple):
+    """It is saved in stores and tunings, so the way in which each field is computed must not change."""
+
+    #: Of the numbers, strings, tuples and arrays that the code uses.
+    values: str
+    #: Of the code. `source` is empty if some has none, and `python` is empty if some is not Python.
+    source: str = "none"
+    bytecode: str = ""
+    python: str = PYTHON
+    #: Of lists, dicts, objects, counters and files. These may be logs as well as settings.
+    state: str = ""
+    #: What the code uses and nothing above covers.
+    unseen: tuple[str, ...] = ()
+
+    def same_code(self, other: Fingerprint) -> bool | None:
+        """Return `None` if there is no telling."""
+        comparable = self.python and self.python == other.python
+        if (self.source and self.source == other.source) or (comparable and self.bytecode == other.bytecode):
+            return True
+        return False if comparable or (self.source and other.source) else None
+
+    def then(self, other: Fingerprint) -> Fingerprint:
+        """Return the fingerprint of this, followed by `other`."""
+        return Fingerprint(
+            digest(self.values, other.values),
+            self.source and other.source and _joined(self.source, other.source),
+            _joined(self.bytecode, other.bytecode),
+            self.python and other.python,
+            _joined(self.state, other.state),
+            tuple(dict.fromkeys(self.unseen + other.unseen)),
+        )
+
+
+def _joined(first: str, second: str) -> str:
+    return first if first == second and first in ("", "none") else digest(first, second)
+
+
+def array_digest(array: np.ndarray | np.generic) -> Any:
+    contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.dtype.descr, array.shape, hashlib.sha256(contents.data).hexdigest()
+
+
+def _file_digest(name: str | PurePath) -> Any:
+    """Describe the file that a string or a path names, if there is one."""
+    with suppress(OSError, ValueError):
+        if os.path.isfile(name):
+            if (status := os.stat(name)).st_size > _MOST_FILE_BYTES:
+                return status.st_size, status.st_mtime_ns
+            with open(name, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def _is_compilers(value: Any) -> bool:
+    """Whether it is one of Numba's types, intrinsics or declarations."""
+    return package_of(type(value)) in ("numba", "llvmlite") and not hasattr(
+        type(value), "__cuda_array_interface__"
+    )
+
+
+def _description(value: Any) -> Any:
+    """Describe a value, apart from what the walk finds inside it."""
+    if type(value) in PLAIN or is_a(value, PurePath):
+        return repr(value) if type(value) in PLAIN else str(value)
+    if is_flat(value):
+        items = [repr(item.item() if is_a(item, np.generic) else item) for item in value]
+        return digest(sorted(items) if is_a(value, set, frozenset) else items)
+    if is_a(value, np.ndarray, np.generic) and not value.dtype.hasobject:
+        return array_digest(value)
+    if is_a(value, np.dtype):
+        return value.descr
+    if is_a(value, FunctionType, type):
+        return getattr(value, "_fields", "own") if is_users(value) else (package_of(value), value.__name__)
+    if is_a(value, ModuleType):
+        return "own" if is_users(value) else value.__name__
+    if is_a(value, BuiltinFunctionType, np.ufunc):
+        return value.__name__
+    if is_a(value, enum.Enum):
+        return value._name_
+    if is_jitted(value):
+        declared = () if value._can_compile else value.overloads
+        return bool(value.targetoptions.get("fastmath")), list(map(str, declared))
+    if _is_compilers(value):
+        known = attributes_of(value)
+        return [str(known[name]) for name in ("name", "_name", "sig", "width", "constant") if name in known]
+    return "own" if is_users(type(value)) else type(value).__name__
+
+
+class _Walk(Walk):
+    def __init__(self, roots: dict[str, Any], in_kernel: bool) -> None:
+        self.unseen: list[str] = []
+        self._in_kernel = in_kernel
+        super().__init__(roots)
+
+    def is_leaf(self, value: Any) -> bool:
+        if is_a(value, np.ndarray) and (value.dtype.hasobject or is_a(value, np.ma.MaskedArray)):
+            return False
+        # A graph counts the contents of a kernel's device arrays among its own.
+        on_device = self._in_kernel and hasattr(type(value), "__cuda_array_interface__")
+        return on_device or super().is_leaf(value) or is_a(value, np.dtype, np.ufunc, PurePath)
+
+    def module(self, name: str) -> ModuleType | None:
+        # The function has not run yet, and the result must be the same once it has.
+        with suppress(Exception):
+            spec = None if name in sys.modules else importlib.util.find_spec(name.partition(".")[0])
+            if spec is not None and spec.has_location and not is_installed(str(spec.origin)):
+                importlib.import_module(name)
+        return super().module(name)
+
+    def enter_library_object(self, found: Found) -> None:
+        value = found.value
+        if _is_compilers(value) or is_a(value, *_WITHOUT_CONTENTS):
+            return
+        try:
+            parts = _contents(value)
+        except Exception:
+            self.unseen.append(f"`{found.shown}`, a {type(value).__name__}")
+            return
+        for n, part in enumerate(parts):
+            self.follow(found, f".<part {n}>", part, firm=False)
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    """Return what an object of a library's class consists of. Raise if it does not tell."""
+    if is_a(value, BuiltinFunctionType):
+        return () if is_a(value.__self__, ModuleType, type) else (value.__self__,)
+    if is_a(value, np.ndarray):
+        return (np.ma.getmaskarray(value),) if is_a(value, np.ma.MaskedArray) else value.tolist()
+    if is_a(value, io.IOBase) and not is_a(value, io.BytesIO, io.StringIO):
+        return (value.name,) if value.readable() else ()
+    if is_a(value, GeneratorType):
+        raise TypeError(value)
+    # Tables keep caches of their own, which come and go.
+    if package_of(value) == "pandas" and hasattr(value, "to_numpy"):
+        return value.to_numpy(), *(axis.to_numpy() for axis in getattr(value, "axes", ()))
+    if package_of(value) == "xarray" and hasattr(value, "to_dict"):
+        return (value.to_dict(data="array"),)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return (reduced,)
+    return *reduced[1:3], *(list(items or ()) for items in reduced[3:5])
+
+
+class Snapshot:
+    """The code and the values that some functions use at one moment.
+
+    Reading source files takes longer than the rest, so it waits until the fingerprint is asked for.
+    """
+
+    def __init__(self, *functions: Any, in_kernel: bool = False) -> None:
+        """Numba compiles all that a kernel uses into it, so there every value is firm."""
+        walk = _Walk({f"<{n}>": function for n, function in enumerate(functions)}, in_kernel)
+        users = set(map(id, walk.functions))
+        self._values: dict[bool, list[Any]] = {True: [], False: []}
+        self._codes: dict[bool, list[CodeType]] = {True: [], False: []}
+        for found in sorted(walk.found, key=lambda found: found.path):
+            firm, first = found.firm or in_kernel, walk.repeats.get(found.path)
+            self._values[firm].append((found.path, first or _description(found.value)))
+            if id(found.value) in users and not first:
+                self._codes[firm].append(found.value.__code__)
+        self._unseen = (*walk.unseen, *["more objects than numgraph looks at"] * walk.cut)
+        if not in_kernel:
+            self._values[False] += _surroundings(walk)
+
+    @property
+    def key(self) -> Any:
+        """Equal, within one process, for as long as nothing has changed."""
+        return self._values, self._codes
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        sources = list(map(source_digest, self._codes[True]))
+        loose = [source_digest(code) or bytecode_digest(code) for code in self._codes[False]]
+        return Fingerprint(
+            digest(self._values[True]),
+            digest(sources) if all(sources) else "",
+            digest(list(map(bytecode_digest, self._codes[True]))),
+            state=digest(self._values[False], loose),
+            unseen=self._unseen,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"fingerprint": self.fingerprint}
+
+
+def _surroundings(walk: Walk) -> list[Any]:
+    """Describe the files and the environment variables that the code names."""
+    held = {
+        str(found.value) for found in walk.found if type(found.value) is str or is_a(found.value, PurePath)
+    }
+    names = sorted(walk.strings | held)
+    described = [(name, contents) for name in names if (contents := _file_digest(name)) is not None]
+    if walk.named & {"environ", "getenv"} or any(found.key == "getenv" for found in walk.found):
+        described += [(name, os.environ[name]) for name in names if name in os.environ]
+    return described
+
+
+def fingerprint(function: Any) -> Fingerprint:
+    return Snapshot(function).fingerprint
+
+
+def reached(function: Any) -> list[Found]:
+    """List what the fingerprint of `function` covers."""
+    return _Walk({"<0>": function}, in_kernel=False).found
