@@ -47,12 +47,34 @@ def _sums_are_right(device: Device) -> bool:
     return bool((result.total.values.T == [500500, 1001000, 1501500]).all())
 
 
+def _driver_version() -> tuple[int, int] | None:
+    from numgraph._cuda.driver import cu
+
+    try:
+        number = cu.cuDriverGetVersion()[1]
+    except Exception:
+        return None
+    return (number // 1000, number % 1000 // 10) if number else None
+
+
+def _mismatch(driver: tuple[int, int] | None) -> str | None:
+    """Say what is wrong if the CUDA packages do not suit one another or the driver."""
+    bindings, compilers = int(str(_version("cuda-bindings")).partition(".")[0]), linker.version()[0]
+    if driver is not None and driver[0] < max(bindings, compilers):
+        return f"the driver supports CUDA {driver[0]}, so use the cu{driver[0]} extra, in a new environment"
+    if bindings != compilers:
+        return f"cuda-bindings is for CUDA {bindings} and nvJitLink for {compilers}; install one extra only"
+    return None
+
+
 def main() -> int:
     _show("numgraph", f"{ng.__version__}, on Python {platform.python_version()}")
     for package in _PACKAGES:
         _show(package, _version(package))
     for extra, (package, feature) in _EXTRAS.items():
         _show(feature, "yes" if _version(package) else f"no: pip install '.[{extra}]' in the clone")
+    driver = _driver_version()
+    _show("driver", "for CUDA {}.{}".format(*driver) if driver else "none")
     try:
         device = open_device("cuda")
         _show("GPU", f"{device.name} ({device.arch})")  # type: ignore[attr-defined]
@@ -65,6 +87,11 @@ def main() -> int:
         _show("NVRTC", toolkit.versions()["nvrtc"])
         needed = "no: they need nvJitLink {}.{}".format(*linker.INCREMENTAL_VERSION)
         _show("incremental links", "yes" if linker.version() >= linker.INCREMENTAL_VERSION else needed)
+        if mismatch := _mismatch(driver):
+            _show("mismatch", mismatch)
+        # The CPU device needs no linker, so a run there would not show that this one works.
+        kernel = ng.compile(_add, "void(int64[::1], int64)", arch=getattr(device, "link_arch", "sm_80"))
+        _show("link", f"right, for {kernel.arch}")
         right = _sums_are_right(device)
     except ng.Error as error:
         _show("small run", f"failed: {error}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from numgraph import _checks as check
 
@@ -64,6 +64,8 @@ class LaunchConfig:
     cooperative: bool
     #: The threads asked of `cover`; `None` if the block shape is fixed.
     extent: Dim3 | None
+    #: Whether Numba chose the block, as it does for `forall`.
+    automatic: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -119,6 +121,17 @@ class LaunchConfig:
     def __repr__(self) -> str:
         settings = [f"{name}={value!r}" for name, value in vars(self).items() if value]
         return f"LaunchConfig({', '.join(settings)})"
+
+
+class ForAllConfig(LaunchConfig):
+    """The launch of a `forall`."""
+
+    automatic = True
+
+
+def fixed(config: LaunchConfig) -> LaunchConfig:
+    """Return the same launch, with a block shape that the tuner may not change."""
+    return LaunchConfig(**{name: value for name, value in vars(config).items() if name != "extent"})
 
 
 def launch_threads(config: LaunchConfig) -> int:

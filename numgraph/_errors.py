@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import warnings
 from types import FrameType
 from typing import NamedTuple
@@ -11,8 +12,20 @@ from typing import NamedTuple
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
+class _Raised(threading.local):
+    #: How many `Error`s this thread has made. A loop that is left learns from this whether one was the cause.
+    count = 0
+
+
+raised = _Raised()
+
+
 class Error(Exception):
     """Base of every numgraph error that is not plain misuse (`TypeError`, `ValueError`)."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        raised.count += 1
 
 
 class CompileError(Error):
@@ -78,6 +91,6 @@ def refusal(message: str, line: Line | None = None) -> GraphError:
     return GraphError(f"{message}\n  at {line or user_line()}")
 
 
-def warn(message: str) -> None:
-    """Issue a `RuntimeWarning` that points at the calling line of the user's code."""
-    warnings.warn_explicit(message, RuntimeWarning, *user_line())
+def warn(message: str, line: Line | None = None) -> None:
+    """Issue a `RuntimeWarning` that points at `line`, or else at the calling line of the user's code."""
+    warnings.warn_explicit(message, RuntimeWarning, *(line or user_line()))

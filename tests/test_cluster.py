@@ -1,5 +1,6 @@
 """Sweeps on a real Dask cluster of processes on this machine."""
 
+import importlib
 import os
 import signal
 import sys
@@ -138,3 +139,44 @@ def test_a_gpu_worker():
     np.testing.assert_array_equal(result.u, [shifted(offset=b) for b in offsets])
     assert result.attrs["device"].startswith("cuda")
     assert result.attrs["compiles"] == 1
+
+
+MODULE = """
+from numba import cuda
+import numgraph as ng
+STEPS = 1
+@cuda.jit
+def kernel(u):
+    u[0] += {}
+def model(k):
+    with ng.Graph() as g:
+        u = g.zeros(1, name="u")
+        for t in g.loop(STEPS):
+            kernel[1, 1](u)
+    return g
+def post(point):
+    return dict(y=point["u"] * {})
+"""
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_workers_that_have_an_older_module_are_refused(client, tmp_path, monkeypatch):
+    def load(*numbers):
+        (tmp_path / "edited_model.py").write_text(MODULE.format(*numbers))
+        return importlib.reload(importlib.import_module("edited_model"))
+
+    def sweep(module, **options):
+        call = {"device": "cpu", "client": client, "post": module.post}
+        return ng.sweep(module.model, {"k": [1, 2]}, "u", **call | options).y.values.ravel().tolist()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    module = load(2, 3)
+    client.run(lambda: (sys.path.append(str(tmp_path)), __import__("edited_model"))[0])
+    assert sweep(module) == [6, 6]
+    module.STEPS = 5
+    with pytest.raises(ValueError, match=r"a worker builds another graph.*the constants.*client\.restart"):
+        sweep(module)
+    with pytest.raises(ValueError, match="the code of the model function on a worker differs"):
+        sweep(load(20, 3))
+    with pytest.raises(ValueError, match="the code of post on a worker differs"):
+        sweep(load(2, 300))

@@ -19,7 +19,8 @@ class Stranger:
 def scene():
     g, a, node = adding()
     work = g.allocate(4, np.float64)
-    return SimpleNamespace(g=g, a=a, b=g.zeros(4), node=node, work=work, sim=g.instantiate("cpu"))
+    b, bound = g.zeros(4), g.bind(FIRST.copy(), name="bound")
+    return SimpleNamespace(g=g, a=a, b=b, bound=bound, node=node, work=work, sim=g.instantiate("cpu"))
 
 
 #: For each public call: valid values of the arguments that have no default, and of any `*args`.
@@ -56,6 +57,7 @@ CALLS = {
     "Executable.read": lambda s: {"array_or_name": "a"},
     "Executable.write": lambda s: {"array_or_name": "a", "data": FIRST},
     "Executable.view": lambda s: {"array_or_name": "a"},
+    "Executable.rebind": lambda s: {"old": s.bound, "new": FIRST.copy()},
     "Array.reshape": lambda s: {"shape": [2, 2]},
     "Array.transpose": lambda s: {"axes": [0]},
     "Array.view": lambda s: {"dtype": "i8"},

@@ -17,7 +17,7 @@ from small_kernels import WARP, add, scale
 from tqdm import tqdm
 
 import numgraph as ng
-from numgraph._graph import frames
+from numgraph._python import authors
 
 SCHEDULE = [1.0] * 5 + [2.0] * 5
 REFUSED, HONOURED = {}, {}
@@ -361,7 +361,7 @@ def test_honoured(device, name):
 def test_a_solver_from_an_installed_package_is_watched(tmp_path, monkeypatch):
     (tmp_path / "installed_solver.py").write_text("from numba import cuda\n" + inspect.getsource(Clock))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(frames, "_INSTALLED", (sysconfig.get_path("purelib"), str(tmp_path)))
+    monkeypatch.setattr(authors, "INSTALLED", (sysconfig.get_path("purelib"), str(tmp_path)))
     solver = importlib.import_module("installed_solver").Clock()
     with pytest.raises(ng.GraphError, match=r"`solver\.ticks` changes"):
         for t in ng.Graph().loop(10):

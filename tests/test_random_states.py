@@ -73,3 +73,34 @@ def test_refusals():
             g.random_states(4, seed)
     with pytest.raises(ValueError, match="n must be"):
         g.random_states(-1, 0)
+
+
+@cuda.jit
+def wander(x, states):
+    for _ in range(1000):
+        x[cuda.grid(1)] += random.xoroshiro128p_uniform_float64(states, cuda.grid(1))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", [1, 7], ids=["the default seed", "another"])
+def test_states_that_were_just_written_survive_their_own_seed(device, seed):
+    with ng.Graph() as g:
+        x, states = g.zeros(4, name="x"), g.random_states(4, g.param("seed", 1), name="states")
+        for t in g.loop(300):
+            wander[1, 4](x, states)
+    with g.instantiate(device) as whole, g.instantiate(device) as restarted:
+        whole.run(seed=seed)
+        first, saved = whole.read(x), whole.read(states)
+        whole.run()
+        restarted.write(x, first), restarted.write(states, saved)
+        restarted.run(**whole.params)
+        np.testing.assert_array_equal(restarted.read(x), whole.read(x))
+
+        restarted.write(x, 0.0)
+        restarted.run(seed=seed)
+        np.testing.assert_array_equal(restarted.read(x), first)
+        restarted.write(states, saved)
+        with pytest.warns(RuntimeWarning, match="do not come from this seed"):
+            restarted.update(seed=99)
+        whole.update(seed=99)
+        np.testing.assert_array_equal(restarted.read(states), whole.read(states))

@@ -189,7 +189,7 @@ def test_an_edited_kernel_is_another_sweep(path):
         ("study.zarr", "a file", "not a store"),
         ("study.zarr/thesis.tex", "precious", "not a store"),
         ("study.zarr/zarr.json", '{"zarr_format": 3, "attributes": {}}', "not a store"),
-        ("study.zarr/zarr.json", json.dumps({"attributes": {"numgraph_format": 2}}), "format 2.*Upgrade"),
+        ("study.zarr/zarr.json", json.dumps({"attributes": {"numgraph_format": 3}}), "format 3.*Upgrade"),
     ],
 )
 def test_what_is_no_store_of_this_format_is_refused_untouched(tmp_path, path, name, text, message):

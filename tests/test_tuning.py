@@ -296,7 +296,7 @@ def test_save_and_load(mixed, tmp_path):
     [
         (lambda text: text[:100], "cannot read a tuning"),
         (lambda text: "[1]", "not written by Tuning.save"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3"),
         (lambda text: text.replace('"trials"', '"tries"'), "lacks 'trials'"),
         (lambda text: text.replace('"launch"', '"lunch"'), "lunch"),
     ],

@@ -11,22 +11,24 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numgraph import _checks as check
 from numgraph._compile import hostir, rewrite
-from numgraph._compile._numba import frontend, toolkit
+from numgraph._compile._numba import extensions, frontend, toolkit
 from numgraph._compile._numba.fingerprint import fingerprint
 from numgraph._compile._numba.typesystem import Signature, Source
 from numgraph._compile.access import written_pointers
 from numgraph._compile.pieces import Piece, read_pieces
 from numgraph._errors import CompileError
+from numgraph._python.fingerprint import Snapshot
 
 SHARED_ARRAY = re.compile(
     r'^@"([^"]+)" = (external )?(?:addrspace\(3\) )global (.*?)(?: undef)?, align (\d+).*$', re.M
 )
 _CARVEOUTS = {"default": -1, "maxl1": 0, "maxshared": 100}
 _KEPT = 512
+_COUNTS_REFERENCES = re.compile(r'^(\s*call|declare) void @"NRT_(in|de)cref"\(.*\n', re.M)
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,17 @@ class Code:
     cooperative: bool
     static_shared: int
     links: tuple[Piece, ...] = ()
+    #: The Python behind it, as it was when it was compiled. Stores and tunings know the kernel by this.
+    snapshot: Snapshot | None = None
+    #: Whether an extension has compiled the launch's dimensions into it.
+    fixed_launch: bool = False
 
     @functools.cached_property
     def digest(self) -> str:
-        """Equal for kernels that compile to the same code."""
+        """Equal for kernels that compile to the same code. It is a cache key, and is never saved."""
         digest = hashlib.sha256(repr((self.name, self.symbol, self.options)).encode())
         for piece in self.links:
-            digest.update(hashlib.sha256(piece.data).digest())
+            digest.update(piece.digest.encode())
         return digest.hexdigest()
 
     def __hash__(self) -> int:
@@ -107,54 +113,96 @@ class Code:
         return next((m[0] for module in self.modules if (m := re.search(pattern, module))), None)
 
 
-_recent: OrderedDict[Hashable, tuple[Code, list[Any]]] = OrderedDict()
+class _Compiled(NamedTuple):
+    code: Code
+    links: list[Any]
+    extensions: tuple[Any, ...]
+    #: What `_state_of` gave for them.
+    extensions_state: Any
+
+
+_recent: OrderedDict[Hashable, _Compiled] = OrderedDict()
 _lock = threading.Lock()
 
 
 def argument_names(source: Source, count: int) -> tuple[str, ...]:
     """Name the kernel's arguments, and refuse a call with the wrong number of them."""
     code = source.func.__code__
-    names = code.co_varnames[: code.co_argcount]
-    if count != len(names) or code.co_flags & inspect.CO_VARARGS:
+    starred = bool(code.co_flags & inspect.CO_VARARGS)
+    names = code.co_varnames[: code.co_argcount + starred]
+    if count != len(names):
+        hint = f"; Numba takes *{names[-1]} as one tuple" if starred else ""
         raise TypeError(
             f"kernel {source.func.__name__!r} takes {len(names)} arguments ({', '.join(names)}), "
-            f"but {count} were given"
+            f"but {count} were given{hint}"
         )
     return names
 
 
-def build_code(source: Source, signature: Signature) -> Code:
+def _state_of(functions: tuple[Any, ...]) -> Any:
+    return functions and (Snapshot(*functions, in_kernel=True).key, extensions.registered())
+
+
+def build_code(source: Source, signature: Signature, launch: extensions.Launch | None = None) -> Code:
     """Return the kernel for these types and for the present values of its globals and closures."""
-    key = fingerprint(source.func), signature, repr(source.options)
+    # An extension that finds no launch may compile something else, so that is another key.
+    general = (
+        fingerprint(source.func),
+        signature,
+        repr(source.options),
+        frontend.has_runtime(),
+        launch is None,
+    )
+    particular = (*general, launch and launch.dimensions)
     # A kernel that holds device arrays is kept with its function, so that it keeps them no longer.
     own = vars(source.func).get("_numgraph_code", {})
     with _lock:
-        found = _recent.pop(key, None) or own.get(key)
-    code, links = found or _compile(source, signature)
+        found = _recent.get(general) or own.get(general) or _recent.get(particular) or own.get(particular)
+    if found is None or found.extensions_state != _state_of(found.extensions):
+        found = _compile(source, signature, launch)
+    code, key = found.code, particular if found.code.fixed_launch else general
     with _lock:
         if code.captured:
             vars(source.func)["_numgraph_code"] = {k: v for k, v in own.items() if k[0] == key[0]} | {
-                key: (code, links)
+                key: found
             }
         else:
-            _recent[key] = code, links
+            _recent[key] = found
+            _recent.move_to_end(key)
             if len(_recent) > _KEPT:
                 _recent.popitem(last=False)
-    if not links and not source.link:
+    if not found.links and not source.link:
         return code
     # Files are read anew each time, so that an edited one is never stale.
-    return dataclasses.replace(code, links=tuple(sorted(set(read_pieces((*links, *source.link))))))
+    return dataclasses.replace(code, links=tuple(sorted(set(read_pieces((*found.links, *source.link))))))
 
 
-def _compile(source: Source, signature: Signature) -> tuple[Code, list[Any]]:
+def _with_runtime(name: str, lowered: frontend.Lowered, linked: tuple[Any, ...]) -> frontend.Lowered:
+    """Link Numba's runtime if the kernel allocates. If it does not, it has no references to count."""
+    modules = [_COUNTS_REFERENCES.sub("", module) for module in lowered.modules]
+    allocates = any('@"NRT_' in module for module in modules)
+    if allocates and not frontend.has_runtime():
+        raise CompileError(
+            f"kernel {name!r} allocates arrays on the device; use cuda.local.array or an argument, or switch "
+            "on Numba's runtime with NUMBA_CUDA_ENABLE_NRT=1"
+        )
+    if allocates or any(getattr(link, "nrt", False) for link in (*lowered.links, *linked)):
+        return lowered._replace(links=[*lowered.links, toolkit.RUNTIME_SOURCE])
+    return lowered._replace(modules=modules)
+
+
+def _compile(source: Source, signature: Signature, launch: extensions.Launch | None) -> _Compiled:
     name, options = source.func.__name__, Options.read(source.options)
     names = argument_names(source, len(signature))
     toolkit.module_header()
     try:
-        lowered = frontend.lower(source.func, signature, source.options)
+        lowered = frontend.lower(source.func, signature, source.options, launch)
     except Exception as error:
         arguments = ", ".join(f"{n}: {t}" for n, t in zip(names, signature))
         raise CompileError(f"Numba could not compile kernel {name!r} for ({arguments}):\n{error}") from error
+    if launch is not None and launch.pre_launch_callbacks:
+        raise TypeError(f"the launch of {name!r} has callbacks, which a graph cannot repeat")
+    lowered = _with_runtime(name, lowered, source.link)
 
     captured: dict[int, tuple[Any, ...]] = {}
     for array in lowered.captured:
@@ -162,10 +210,6 @@ def _compile(source: Source, signature: Signature) -> tuple[Code, list[Any]]:
             captured[address] = (*captured.get(address, ()), array)
     modules = rewrite.rewrite(lowered, list(captured), inline=not options.debug)
     text = "\n".join(modules)
-    if "NRT_Allocate" in text or "NRT_MemInfo_alloc" in text:
-        raise CompileError(
-            f"kernel {name!r} allocates arrays on the device; use cuda.local.array or an argument"
-        )
     symbol = "ng_" + hashlib.sha256(text.encode()).hexdigest()[:24]
     parameters = rewrite.erased(lowered.parameters)
     statuses = map(int, re.findall(r"ret i32 (\d+)", text))
@@ -182,6 +226,9 @@ def _compile(source: Source, signature: Signature) -> tuple[Code, list[Any]]:
         exceptions={s: frontend.RAISED[s] for s in statuses if s in frontend.RAISED and options.debug},
         cooperative=lowered.cooperative,
         static_shared=sum(hostir.size_of(match[3]) for match in SHARED_ARRAY.finditer(text)),
+        snapshot=Snapshot(source.func, *lowered.extensions, in_kernel=True),
+        fixed_launch=launch is not None and launch.consulted,
     )
     reshapes = "nocopy_empty_reshape" in text or "numba_attempt_nocopy_reshape" in text
-    return code, lowered.links + [toolkit.RESHAPE_SOURCE] * reshapes
+    links = lowered.links + [toolkit.RESHAPE_SOURCE] * reshapes
+    return _Compiled(code, links, lowered.extensions, _state_of(lowered.extensions))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from numgraph._compile import linker
 from numgraph._compile._numba import toolkit
+from numgraph._compile.bounds import with_bounds_checks
 from numgraph._compile.code import Options
 from numgraph._compile.form import Form, stored_type
 from numgraph._compile.instructions import write_thread
@@ -145,13 +146,16 @@ def link_entry(form: Form, arch: str, output: str, layout: Layout = DIRECT) -> l
     code = form.code
     if code is None:
         return linker.link("control step", [entry_module(form)], [], arch, Options(), output)
-    modules = list(map(without_bounds_checks, code.modules))
+    modules = list(code.modules if form.checked else map(without_bounds_checks, code.modules))
     if form.grid is not None:
         modules = list(map(with_foldable_modulo, modules))
+    modules.insert(0, entry_module(form, layout))
+    if form.checked:
+        modules = with_bounds_checks(modules, symbol_of(form))
     pieces = list(code.links)
     if code.cooperative:
         pieces.append(read_piece(toolkit.device_runtime()))
-    return linker.link(code.name, [entry_module(form, layout), *modules], pieces, arch, code.options, output)
+    return linker.link(code.name, modules, pieces, arch, code.options, output)
 
 
 def _build(form: Form, arch: str, layout: Layout) -> Binary:

@@ -39,6 +39,8 @@ class Form(NamedTuple):
     batched: bool = False
     #: Of a control step: word 0 counts the points, and the next `gates` words are conditional handles.
     gates: int = 0
+    #: Whether the kernel keeps its bounds checks.
+    checked: bool = False
 
 
 def stored_type(kind: str) -> str:

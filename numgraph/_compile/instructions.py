@@ -25,13 +25,10 @@ _FLOAT_REGISTER = {"f4": ("f32", "f"), "f8": ("f64", "d")}
 _FIELD = {name: STATUS.fields[name][1] for name in STATUS.names or () if STATUS.fields}
 
 
-def write_thread(module: Module, name: str, form: Form, *, checked: bool = False) -> None:
-    """Define `i32 name(registers, point, words...)`. A control step returns one bit for each gate.
-
-    With `checked`, the kernel's bounds checks are live and their faults are reported.
-    """
+def write_thread(module: Module, name: str, form: Form) -> None:
+    """Define `i32 name(registers, point, words...)`. A control step returns one bit for each gate."""
     f = module.helper(name, "i32", [thread_type(0), "i64", *map(stored_type, form.words)])
-    writer = Writer(f, form, checked)
+    writer = Writer(f, form)
     values: list[Value] = []
     for instruction in form.instructions:
         values.append(writer.write(instruction, [values[position] for position in instruction.args]))
@@ -76,10 +73,9 @@ def _write_power(module: Module) -> str:
 class Writer:
     """Has one method, `_<op>`, for each operation that is not plain arithmetic."""
 
-    def __init__(self, f: Function, form: Form, checked: bool) -> None:
+    def __init__(self, f: Function, form: Form) -> None:
         self.f = f
         self.form = form
-        self.checked = checked
         self.thread, self.point, *self.words = f.args
         self.gates = i32(0)
 
@@ -202,7 +198,9 @@ class Writer:
             else f.op("icmp eq", returned, Fault.KERNEL_INDEX.value)
         )
         with f.when(failed):
-            index, size = (f.call("i64", "ng.failed", i32(n)) if self.checked else i64(0) for n in (0, 1))
+            index, size = (
+                f.call("i64", "ng.failed", i32(n)) if self.form.checked else i64(0) for n in (0, 1)
+            )
             f.call(
                 "i1",
                 write_report(f.module),

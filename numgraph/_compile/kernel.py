@@ -34,7 +34,7 @@ def _arch_or_current(arch: Any) -> str:
     from numgraph._cuda.device import open_cuda
 
     try:
-        return open_cuda(None).arch
+        return open_cuda(None).link_arch
     except DeviceError as error:
         raise DeviceError(f"{error}. To compile with no GPU, name an architecture: arch='sm_90'") from None
 

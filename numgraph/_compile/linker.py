@@ -100,9 +100,18 @@ def link(
     return Output(data, log.decode())
 
 
+@functools.cache
+def _knows(flag: str) -> bool:
+    try:
+        nvjitlink.destroy(nvjitlink.create(2, ["-arch=sm_80", flag]))
+    except nvjitlink.nvJitLinkError:
+        return False
+    return True
+
+
 def _run_linker(name: str, pieces: Sequence[Piece], arch: str, options: Options, output: str) -> Output:
     # nvJitLink's own cache would leave out the resource report, and mishandles incremental links.
-    flags = [f"-arch={arch}", "-no-cache"]
+    flags = [f"-arch={arch}", *["-no-cache"] * _knows("-no-cache")]
     if any(piece.kind == "ltoir" for piece in pieces):
         flags.append("-lto")
     if options.max_registers:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _SUFFIXES = {
     ".a": "library",
 }
 _MAGIC = {b"\xed\x43\x4e\x7f": "ltoir", b"\x50\xed\x55\xba": "fatbin", b"!<ar": "library"}
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\n\0]+)', re.M)
 _ELF_MACHINE_CUDA = (190).to_bytes(2, "little")
 _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
 
@@ -36,6 +38,13 @@ class Piece:
     data: bytes = field(repr=False)
     #: Numba's own support code, which reads no index register.
     builtin: bool = False
+    #: Of CUDA C++: the contents of the user's headers that it includes.
+    headers: tuple[bytes, ...] = field(default=(), repr=False)
+
+    @property
+    def digest(self) -> str:
+        parts = (hashlib.sha256(part).digest() for part in (self.data, *self.headers))
+        return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def __post_init__(self) -> None:
         # nvJitLink 13.0 trusts the offsets in an ELF header, and crashes if they point past the end.
@@ -73,9 +82,26 @@ def _read_file(path: Path) -> Piece:
         raise ValueError(f"cannot link {str(path)!r}: {error.strerror}") from None
 
 
+def _with_headers(piece: Piece) -> Piece:
+    """Read each header that an `#include` could find outside the toolkit, whatever `#if` stands around it."""
+    if piece.kind != "cu" or piece.builtin:
+        return piece
+    found: dict[Path, bytes] = {}
+    sources = [(Path(piece.name).parent, piece.data)]
+    for home, text in sources:
+        for name in _INCLUDE.findall(text):
+            for folder in (home, Path(), *map(Path, toolkit.extra_include_paths())):
+                path = Path(folder, os.fsdecode(name)).resolve()
+                if path not in found and path.is_file():
+                    found[path] = path.read_bytes()
+                    sources.append((path.parent, found[path]))
+    return replace(piece, headers=tuple(found.values()))
+
+
 def read_pieces(values: Iterable[Any]) -> list[Piece]:
     """Read the inputs of a link, among which may be earlier links."""
-    return [piece for value in values for piece in getattr(value, "_pieces", None) or [read_piece(value)]]
+    pieces = (piece for value in values for piece in getattr(value, "_pieces", None) or [read_piece(value)])
+    return list(map(_with_headers, pieces))
 
 
 def read_piece(value: Any) -> Piece:

@@ -78,6 +78,9 @@ class CpuStream:
     def follow(self, arrays: Iterable[Any]) -> None:
         """Do nothing: the CPU device takes no GPU arrays."""
 
+    def lead(self) -> None:
+        """Do nothing, for the same reason."""
+
     def synchronize(self) -> None:
         try:
             self._idle.wait()
@@ -120,6 +123,9 @@ class CpuDevice:
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available
+
+    def total_bytes(self) -> int:
+        return psutil.virtual_memory().total
 
     def stream(self) -> CpuStream:
         return CpuStream()

@@ -199,7 +199,7 @@ def _coroutine(form: Form, modules: list[str]) -> Any:
 @functools.lru_cache(maxsize=512)
 def build_launcher(form: Form) -> Native:
     thread = Module()
-    write_thread(thread, "ng_thread", form, checked=True)
+    write_thread(thread, "ng_thread", form)
     texts = [str(thread).replace('define internal i32 @"ng_thread"', 'define i32 @"ng_thread"')]
     kernel = retarget([*texts, *(form.code.modules if form.code else ())], form.code)
     module = Module()

@@ -25,6 +25,8 @@ _DECLARATION = re.compile(r'^declare (.+?) @"([^"]+)"\((.*)\).*\n?', re.M)
 _ASSEMBLY = re.compile(r'call (\S+) asm[^"]*"([^"]*)", "[^"]*"\s*\(([^()]*)\)')
 _SATURATED = re.compile(r"= (fpto[su]i) (float|double) (\S+) to (i32|i64)\b")
 _SHIFT = re.compile(r'= (shl|lshr|ashr) (i32|i64) ([^,\s]+), (%"[^"]+")')
+_FUNCTION = re.compile(r"^(define .*\s*\{\n.*:\n)((?:.*\n)*?\})", re.M)
+_ALLOCA = re.compile(r"^ +%\S+ = alloca (?!.*, i\d+ %).*\n", re.M)
 _LOCAL_ARRAY = re.compile(r"= alloca (\[\d{3,} x .*\])")
 #: CUDA's limit on a thread's local memory. Far more would overflow the host's stack.
 _MOST_LOCAL = 512 * 1024
@@ -69,6 +71,15 @@ def _local_bytes(texts: Sequence[str]) -> int:
     return max(sizes, default=0)
 
 
+def _hoist_allocas(function: re.Match[str]) -> str:
+    """Move a function's variables to its start.
+
+    Around any other, inlining saves and restores the stack pointer, which is stale once a thread has waited.
+    """
+    head, body = function.groups()
+    return head + "".join(_ALLOCA.findall(body)) + _ALLOCA.sub("", body)
+
+
 def _types_of(arguments: str) -> list[str]:
     return [argument.split()[0] for argument in arguments.split(",") if argument.strip()]
 
@@ -104,7 +115,7 @@ def retarget(texts: Sequence[str], code: Code | None) -> Retargeted:
             suffix = f"{match[4]}.{'f32' if match[2] == 'float' else 'f64'}"
             return "= " + called(match[4], f"llvm.{match[1]}.sat.{suffix}", f"{match[2]} {match[3]}")
 
-        text = hostir.portable(_place_shared(text, offsets))
+        text = _FUNCTION.sub(_hoist_allocas, hostir.portable(_place_shared(text, offsets)))
         text = _SATURATED.sub(saturated, _ASSEMBLY.sub(assembly, text))
         text = _SHIFT.sub(
             lambda m: "= " + called(m[2], f"ng.{m[1]}.{m[2]}", f"{m[2]} {m[3]}, {m[2]} {m[4]}"), text
@@ -122,6 +133,8 @@ def retarget(texts: Sequence[str], code: Code | None) -> Retargeted:
         for returns, name, arguments in _DECLARATION.findall(text):
             if name not in functions and not name.startswith("llvm."):
                 if not runtime.define(name, returns, _types_of(arguments)):
+                    if name.startswith("NRT_"):
+                        raise refuse("Numba's runtime to allocate arrays")
                     own = name.startswith(("__nv_", "nvvm.")) or name.endswith("_nbst")
                     raise refuse(
                         f"{name}, which has no host version" if own else f"{name!r} from linked device code"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from numgraph._cpu.launcher import Native, build_launcher, jit
 from numgraph._errors import DeviceError, GraphError
 from numgraph._graph import ops
 from numgraph._graph.arrays import bytes_at
+from numgraph._graph.expr import Expr
 from numgraph._plan.steps import Block, Call, Conditional, Entry, Host, Memcpy, Memset, Plain, Step
 from numgraph._run import callbacks
 from numgraph._run.device import launch_error
@@ -64,6 +66,20 @@ def _interpreter() -> tuple[Callable[..., int], Native]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(
         native.address
     ), native
+
+
+def _can_reach(pointer: Expr) -> bool:
+    """Whether a raw pointer, as far as it is known yet, is null or points into this process's memory."""
+    while pointer.op == "cast":
+        pointer = pointer.args[0]
+    address = int(pointer.data if pointer.op == "const" else getattr(pointer, "default", 0))
+    # The kernel answers a write from a bad address with an error, where a read would end the process.
+    source, sink = os.pipe()
+    with open(source, "rb"), open(sink, "wb", buffering=0) as pipe:
+        try:
+            return not address or bool(pipe.write(bytes_at(address, 1).data))
+        except OSError:
+            return False
 
 
 class CpuRunner:
@@ -129,6 +145,12 @@ class CpuRunner:
                     step,
                     f"a cooperative launch needs all its threads at once, and only {_MOST_COOPERATIVE} fit",
                 )
+            for argument in step.launch.arguments:
+                if argument.role == "pointer" and not _can_reach(argument.value):
+                    raise GraphError(
+                        f"the CPU device cannot use {argument.label}, a pointer to GPU memory or to none; "
+                        f"pass an array: g.array(data)\n  at {step.line}"
+                    )
             sizes[:7] = *config.grid, *config.block, config.shared_memory
         if id(step.form) not in self._natives:
             self._natives[id(step.form)] = build_launcher(step.form)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph._compile.entry import Binary
-from numgraph._cuda.driver import call, cu
+from numgraph._cuda.driver import call, cu, error_for
 from numgraph._errors import DeviceError, GraphError, OutOfMemoryError
 from numgraph._graph.arrays import bytes_at
 from numgraph._run import callbacks
@@ -28,15 +28,27 @@ _OLDEST_DRIVER = 12040
 _MOST_SPARE_BYTES, _MOST_SPARES, _RECENT_FUNCTIONS = 2**23, 8, 16
 
 
-def open_cuda(ordinal: int | None) -> CudaDevice:
-    """Open a GPU: by default the one whose context is current, as Numba, CuPy and PyTorch set it."""
+def gpu_count() -> int:
+    """Raise `NoDeviceError` only if there is no driver or no GPU. A GPU that cannot be used is no excuse."""
     try:
-        call("cuInit", 0)
-        count = call("cuDeviceGetCount")
-    except DeviceError as error:
-        raise NoDeviceError(f"there is no usable GPU: {error}") from None
+        (code,) = cu.cuInit(0)
     except Exception:
         raise NoDeviceError("there is no CUDA driver") from None
+    if code in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        raise NoDeviceError(f"there is no usable GPU: {code.name}")
+    if code == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise DeviceError(
+            f"CUDA does not start ({code.name}). It cannot in a fork of a process that has used it: start "
+            "workers with multiprocessing.get_context('spawn'), or pass device='cpu'."
+        )
+    if code:
+        raise DeviceError(f"{error_for(code, 'starting CUDA')}. To do without the GPU, pass device='cpu'.")
+    return int(call("cuDeviceGetCount"))
+
+
+def open_cuda(ordinal: int | None) -> CudaDevice:
+    """Open a GPU: by default the one whose context is current, as Numba, CuPy and PyTorch set it."""
+    count = gpu_count()
     if ordinal is None:
         ordinal = int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
     if ordinal >= count:
@@ -155,6 +167,9 @@ class CudaDevice:
     def free_bytes(self) -> int:
         with self:
             return call("cuMemGetInfo")[0]
+
+    def total_bytes(self) -> int:
+        return int(call("cuDeviceTotalMem", self.handle))
 
     def stream(self) -> CudaStream:
         from numgraph._cuda.stream import CudaStream

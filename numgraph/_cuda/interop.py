@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +17,15 @@ from numgraph._cuda.driver import call, cu
 from numgraph._errors import refusal
 from numgraph._graph.arrays import Array, host_buffer
 from numgraph._graph.current import current_graph
-from numgraph._graph.foreign import device_interface
+from numgraph._graph.foreign import device_interface, settle
 
 #: The handles of the legacy default stream, and of this thread's own default stream.
 DEFAULT_STREAMS = (1, 2)
+_PER_THREAD_SETTINGS = ("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM")
+#: The thread's own default stream, if Numba or CuPy use it. CUDA does not order it with an executable's.
+UNORDERED_DEFAULTS = {
+    DEFAULT_STREAMS[1] for name in _PER_THREAD_SETTINGS if os.environ.get(name, "0") not in ("", "0")
+}
 
 
 def _number(handle: Any) -> int:
@@ -58,6 +64,7 @@ def event_handle(event: Any) -> Any:
 
 
 def stream_named_by(array: Any) -> int | None:
+    settle(array)
     stream = (device_interface(array) or {}).get("stream")
     if stream is None and type(array).__module__.startswith("torch"):
         # PyTorch's interface names no stream, and its work goes to the current one.
@@ -68,8 +75,15 @@ def stream_named_by(array: Any) -> int | None:
 def read_bytes(data: np.ndarray, address: int, owners: list[Any]) -> None:
     """Copy the caller's device memory to the host, after the work that may still be writing it."""
     with open_cuda(None):
+        code, home = cu.cuPointerGetAttribute(
+            cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+        )
+    # Each GPU has default streams of its own.
+    with open_cuda(None if code or home < 0 else int(home)):
         for stream in {*DEFAULT_STREAMS, *filter(None, map(stream_named_by, owners))}:
-            call("cuStreamSynchronize", stream)
+            # Nothing that a stream captures runs, and a wait would spoil the capture.
+            if not int(call("cuStreamIsCapturing", stream)):
+                call("cuStreamSynchronize", stream)
         if data.size:
             call("cuMemcpy", data.ctypes.data, address, data.nbytes)
 
@@ -111,6 +125,11 @@ class CaptureStream:
         return self.ptr
 
 
+def cupy_stream(cupy: Any, stream: CaptureStream) -> Any:
+    wrap = getattr(cupy.cuda.Stream, "from_external", None)
+    return wrap(stream) if wrap else cupy.cuda.ExternalStream(stream.ptr)
+
+
 @contextmanager
 def private_cupy_memory(stream: CaptureStream) -> Iterator[Any]:
     """Make `stream` CuPy's current one, and give CuPy a pool that nothing else will draw from."""
@@ -119,11 +138,7 @@ def private_cupy_memory(stream: CaptureStream) -> Iterator[Any]:
         yield None
         return
     pool, plans = cupy.cuda.MemoryPool(), list[Any]()
-    wrap = getattr(cupy.cuda.Stream, "from_external", None)
-    with (
-        wrap(stream) if wrap else cupy.cuda.ExternalStream(stream.ptr),
-        cupy.cuda.using_allocator(pool.malloc),
-    ):
+    with cupy_stream(cupy, stream), cupy.cuda.using_allocator(pool.malloc):
         # A cached FFT plan would share its work area with other users, and could be evicted.
         cache = cupy.fft.config.get_plan_cache()
         cache.clear()

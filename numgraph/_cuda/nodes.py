@@ -15,7 +15,7 @@ from numgraph._cuda.driver import call, cu
 from numgraph._errors import DeviceError
 from numgraph._graph import ops
 from numgraph._graph.arrays import Array, Storage
-from numgraph._plan.steps import Gate, Host, Memcpy, Memset, Plain, Step
+from numgraph._plan.steps import Gate, Host, Memcpy, Memset, Plain, Step, stride_of
 from numgraph._run import callbacks
 from numgraph._run.placement import Placement
 from numgraph._run.view import View
@@ -170,7 +170,7 @@ class AllocateNode(Node):
                     f"{op.array} is allocated for cuda:{ordinal}, but this machine has {count} GPUs"
                 )
         struct = cu.CUDA_MEM_ALLOC_NODE_PARAMS()
-        struct.bytesize = max(self.storage.nbytes, 1)
+        struct.bytesize = stride_of(self.storage)
         kind = "MANAGED" if op.memory_type == "managed" else "PINNED"
         struct.poolProps.allocType = getattr(cu.CUmemAllocationType, "CU_MEM_ALLOCATION_TYPE_" + kind, 0)
         on_host = op.memory_type == "host"

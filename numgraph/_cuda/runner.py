@@ -167,10 +167,10 @@ class CudaRunner:
         with self.device:
             if other is None:
                 call("cuGraphLaunch", self._exec.handle, stream.handle)
-                return
-            stream.order(stream.handle, other)
-            call("cuGraphLaunch", self._exec.handle, other)
-            stream.order(other, stream.handle)
+            else:
+                stream.order(stream.handle, other)
+                call("cuGraphLaunch", self._exec.handle, other)
+                stream.order(other, stream.handle)
 
     def handle(self, what: str | int) -> Any:
         if isinstance(what, str):

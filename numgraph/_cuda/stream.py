@@ -53,13 +53,15 @@ class CudaStream:
         call("cuStreamWaitEvent", second, self._event.handle, 0)
 
     def follow(self, arrays: Iterable[Any]) -> None:
-        for stream in {interop.stream_named_by(array) for array in arrays} - {
-            None,
-            0,
-            interop.DEFAULT_STREAMS[0],
-        }:
+        named = {interop.stream_named_by(array) for array in arrays} - {None, 0, interop.DEFAULT_STREAMS[0]}
+        for stream in named | interop.UNORDERED_DEFAULTS:
             with self.device:
                 self.order(stream, self.handle)
+
+    def lead(self) -> None:
+        for stream in interop.UNORDERED_DEFAULTS:
+            with self.device:
+                self.order(self.handle, stream)
 
     def synchronize(self) -> None:
         with self.device:

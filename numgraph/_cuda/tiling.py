@@ -36,7 +36,7 @@ def _tile(step: Call) -> Dim3:
 
 def layout_of(step: Entry) -> Layout:
     code = step.form.code
-    if not isinstance(step, Call) or code is None or step.form.grid is None:
+    if not isinstance(step, Call) or code is None or step.form.grid is None or step.form.checked:
         return DIRECT
     config = step.config
     threads = launch_threads(config)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._compile._numba import typesystem
+from numgraph._compile._numba import extensions, typesystem
 from numgraph._compile.code import Code, argument_names, build_code
 from numgraph._compile.kernel import Kernel
-from numgraph._config import LaunchConfig
+from numgraph._config import LaunchConfig, fixed
 from numgraph._errors import refusal
 from numgraph._graph.arrays import Array
 from numgraph._graph.expr import Expr, as_expr, constant, is_scalar
@@ -56,7 +56,12 @@ def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
         signature = _signature(source, tuple(map(_type_of, values)))
     leaves = [leaf for triple in zip(labels, signature, values) for leaf in _leaves(*triple)]
     if source is not None:
-        code = build_code(source, signature)
+        # Numba compiles a `forall` before it has a launch.
+        dimensions = config.grid, config.block, config.shared_memory
+        launch = None if config.automatic else extensions.Launch(kernel, dimensions, given.args)
+        code = build_code(source, signature, launch)
+    if code.fixed_launch:
+        config = fixed(config)
     _check_bounds(code, config)
     arguments = tuple(_with_access(code, leaves))
     for value, label in zip(args, labels):
@@ -115,13 +120,15 @@ def _leaves(label: str, expected: Any, value: Any) -> Iterator[Argument]:
     if role == "tuple" and isinstance(value, tuple) and len(value) == len(expected):
         for member, item in zip(expected, value):
             yield from _leaves(label, member, item)
+    elif role == "enum" and isinstance(value, enum.Enum) and isinstance(value.value, tuple):
+        yield from _leaves(label, expected.dtype, _normalized(value.value, label))
     elif role in ("array", "record") and isinstance(value, Array) and _fits(value, expected, role):
         _check_alignment(label, value)
         yield Argument(label, role, value)
     elif role == "pointer" and isinstance(value, Expr) and value.dtype.kind in "iu":
         yield Argument(label, role, _converted(value, np.dtype(np.uint64)))
-    elif role == "scalar" and (scalar := _scalar(value, typesystem.dtype_of(expected))) is not None:
-        yield Argument(label, role, scalar)
+    elif role in ("scalar", "enum") and (scalar := _scalar(value, typesystem.dtype_of(expected))) is not None:
+        yield Argument(label, "scalar", scalar)
     else:
         raise TypeError(f"{label} must be {expected}, but it is {_type_of(value)}")
 
@@ -142,7 +149,10 @@ def _check_alignment(label: str, array: Array) -> None:
         array.size
         and math.gcd(array.address, *steps, *(p.stride for p in array.picks)) % array.dtype.alignment
     ):
-        raise ValueError(f"{label} is not aligned for {array.dtype}; make its record dtype with align=True")
+        raise ValueError(
+            f"{label} is not aligned for {array.dtype}; pass a copy, or if it is a field of a record, make "
+            "the record's dtype with align=True"
+        )
 
 
 def _scalar(value: Any, dtype: np.dtype) -> Expr | None:

@@ -48,6 +48,8 @@ class Storage:
     layout: tuple[Any, ...] = ()
     #: Of allocated memory: the nodes that allocate and free it.
     life: dict[str, Node] = field(default_factory=dict)
+    #: Of working memory: whether it stands for an array that the user's kernels write.
+    padded: bool = False
 
     @property
     def foreign(self) -> bool:
@@ -259,7 +261,8 @@ class Array:
         """Refuse: use `Executable.read` after a run."""
         raise NoValueError(
             f"{self} has contents only while the graph runs. Read it with sim.read(array) after a run; "
-            f"keep a snapshot with g.copy; or look at it during a run with g.callback.\n  at {user_line()}"
+            "keep a snapshot with g.copy, which in a loop is g.copy(frames[t // k], array); or, outside "
+            f"loops and branches, look at it with g.callback.\n  at {user_line()}"
         )
 
     __array__ = __bool__ = copy_to_host

@@ -53,6 +53,24 @@ def walk(*items: Item) -> Iterator[Item]:
             yield from walk(*body.items)
 
 
+def walk_once(*items: Item) -> Iterator[Item]:
+    """Like `walk`, but enter a child only once, however often it is embedded."""
+    waiting, seen = list(items[::-1]), set()
+    while waiting:
+        yield (item := waiting.pop())
+        for body in bodies_of(item)[::-1]:
+            if id(body) not in seen:
+                seen.add(id(body))
+                waiting += body.items[::-1]
+
+
+def _own_items(body: Body) -> Iterator[Item]:
+    for item in body.items:
+        yield item
+        for inner in item.bodies:
+            yield from _own_items(inner)
+
+
 def arrays_in(*items: Item) -> Iterator[tuple[Array, bool]]:
     return (pair for item in walk(*items) for pair in item.op.arrays())
 
@@ -114,6 +132,8 @@ class Blueprint(NamedTuple):
     graphs: tuple[Graph, ...]
     #: How deep its children are nested.
     depth: int = 0
+    #: The number of its nodes, with those of its children.
+    size: int = 0
 
     @property
     def graph(self) -> Graph:
@@ -140,9 +160,10 @@ class Blueprint(NamedTuple):
 
 def assemble(graph: Graph, body: Body) -> Blueprint:
     """Gather the names of a graph and of its children. A parameter's name means one parameter in all."""
-    params, named, graphs = dict(graph._params), dict(graph._named), [graph]
-    depth = 0
-    for size, item in enumerate(walk(*body.items), 1):
+    params, named, graphs = dict(graph._params), dict(graph._named), {graph: None}
+    depth = size = 0
+    for item in _own_items(body):
+        size += 1 + (item.op.child.size if isinstance(item.op, ops.Embed) else 0)
         if size > MAX_NODES:
             raise too_many_nodes(item.line)
         if isinstance(item.op, ops.Embed):
@@ -150,7 +171,7 @@ def assemble(graph: Graph, body: Body) -> Blueprint:
             depth = max(depth, child.depth + 1)
             if depth > MAX_NESTING:
                 raise refusal(f"graphs are embedded in one another more than {MAX_NESTING} deep", item.line)
-            graphs += [inner for inner in child.graphs if inner not in graphs]
+            graphs |= dict.fromkeys(child.graphs)
             for name, param in child.params.items():
                 known = params.setdefault(name, param)
                 defaults_differ = (
@@ -169,4 +190,4 @@ def assemble(graph: Graph, body: Body) -> Blueprint:
                     )
     for name in params.keys() & named.keys():
         raise refusal(f"{name!r} names both a parameter and an array; rename one")
-    return Blueprint(body, params, named, tuple(graphs), depth)
+    return Blueprint(body, params, named, tuple(graphs), depth, size)

@@ -8,19 +8,24 @@ from types import FrameType
 from typing import Any
 
 from numgraph import _checks as check
-from numgraph._errors import refusal, user_frame
-from numgraph._graph import bytecode, frames
+from numgraph._errors import raised, refusal, user_frame
+from numgraph._graph import bytecode, doubts, frames, watch
 from numgraph._graph.loops import Container
+from numgraph._graph.reachable import Block, Reachable
 
 
 @contextmanager
 def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
     """Collect one body. If it fails, the node is left without it."""
     graph, watched = node._graph, frames.frames_from(frame)
-    before = frames.Variables(watched)
-    scope = node._open(case)
+    reachable = Reachable(Block(watched))
+    before = frames.Variables(watched, reachable.ids)
+    scope, errors = node._open(case), raised.count
+    # A loop's first pass may set things up with CuPy or PyTorch, and its second sees to the branches in it.
+    in_loop = any(outer.owner and outer.owner.kind == "loop" for outer in scope.chain())
     try:
-        yield
+        with watch.body(node._line, not in_loop and reachable.has_array_library):
+            yield
         graph._check_sound()
         if graph._scope is not scope:
             raise refusal("a loop inside this branch was left open", node._line)
@@ -33,11 +38,15 @@ def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
             )
         # In a loop's later passes, the body's own variables already hold values from the pass before.
         if scope.model is None:
-            _check_unchanged(node, before, frames.Variables(watched), watched[-1])
+            _check_unchanged(node, before, frames.Variables(watched, reachable.ids), watched[-1])
+            after = Reachable(reachable.body)
+            doubts.check_branch(reachable, after, watched[-1], node._holds_value_of, node._line)
         node._scopes.append(scope)
-    except BaseException:
+    except BaseException as error:
+        node._note_interruption(scope, errors)
         for inner in scope.nodes:
             inner._retire()
+        watch.explain(error)
         raise
     finally:
         graph._scope = node._scope

@@ -5,15 +5,25 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._errors import Line, refusal
-from numgraph._graph import make, ops
+from numgraph._errors import Line, refusal, user_frame, warn
+from numgraph._graph import doubts, make, ops, watch
 from numgraph._graph.arrays import Array, Storage, array_of, overlap
-from numgraph._graph.blueprint import MAX_NODES, Blueprint, Body, Item, arrays_in, assemble, too_many_nodes
+from numgraph._graph.blueprint import (
+    MAX_NODES,
+    Blueprint,
+    Body,
+    Item,
+    arrays_in,
+    assemble,
+    too_many_nodes,
+    walk,
+)
 from numgraph._graph.current import recording
 from numgraph._graph.expr import BOOL, COMPARISONS, Expr, Origin, Param, is_scalar
 from numgraph._graph.foreign import as_array, checksum, host_copy, require_array
@@ -37,11 +47,27 @@ class Builder:
         self._arrays_made = 0
         #: Counts changes, so that edges are worked out again only after one.
         self._version = 0
+        #: Counts those of them that did not just add a node.
+        self._edits = 0
+        #: The body as it was last embedded, and the version that it had then. Parents share it.
+        self._embedded: tuple[int, Blueprint] | None = None
         self._has_backward_edges = False
         #: Scopes in which a switch is open, and only its cases may be written.
         self._between_cases: list[Scope] = []
         #: Why the graph can never be completed, once a loop has been left early.
         self._fault: tuple[str, Line] | None = None
+        #: The kind and the line of a loop or a branch that an exception has taken out of the graph.
+        self._interrupted: tuple[str, Line] | None = None
+        #: How many more nodes may be built only to see whether a loop's later passes differ.
+        self._spare_nodes = 2**13
+        #: For each loop that is open: what watches its present pass.
+        self._watches: dict[ExitStack, None] = {}
+        #: Whether a node has been given an array of the caller's.
+        self._binds = False
+        #: Whether `check_flags` has looked at the code that builds the graph.
+        self._flags_checked = False
+        #: While recording: each array of CuPy's or PyTorch's that a node uses, with its checksum then.
+        self._shared_arrays: dict[Any, tuple[Array, Any, Line]] = {}
         #: While recording: each NumPy array that a node uses, with the checksum that it had then.
         self._host_arrays: dict[Any, tuple[np.ndarray, int, Line]] = {}
         #: The spans of NumPy memory that nodes have written. Other memory needs no search of the nodes.
@@ -93,7 +119,8 @@ class Builder:
         scope = self._scope
         if scope in self._between_cases:
             raise refusal("inside `with g.switch(...) as s:`, all work must be inside a `with s.case(k):`")
-        if len(scope.nodes) >= MAX_NODES:
+        embedded = op.child.size if isinstance(op, ops.Embed) else 0
+        if len(scope.nodes) >= MAX_NODES or (embedded and self._size_of(scope) + embedded >= MAX_NODES):
             raise too_many_nodes()
         node = cls(self._self, scope, op, None if name is None else check.text(name, "name"))
         node._checked(op)
@@ -110,6 +137,14 @@ class Builder:
         if isinstance(public, Container):
             public._pending = cast(Container, node)
         return public
+
+    def _size_of(self, scope: Scope) -> int:
+        """Count the nodes of a scope, with those of its children."""
+        counted, total, edits = scope.counted if scope.counted[2] == self._edits else (0, 0, self._edits)
+        ops_added = (node._op for node in scope.nodes[counted:])
+        total += sum(op.child.size for op in ops_added if isinstance(op, ops.Embed))
+        scope.counted = len(scope.nodes), total, edits
+        return len(scope.nodes) + total
 
     def _nodes_in(self, after: Any) -> list[Node]:
         if isinstance(after, Node) or after is None:
@@ -141,6 +176,8 @@ class Builder:
                     self._check_host_array(*self._host_arrays[key])
                 else:
                     self._host_arrays[key] = data, checksum(data), node._line
+            elif watch.is_shared(array) and array.size and array.key not in self._shared_arrays:
+                self._shared_arrays[array.key] = array, watch.sample(array), node._line
 
     def _check_host_array(self, data: np.ndarray, before: int, line: Line) -> None:
         if checksum(data) != before:
@@ -234,9 +271,42 @@ class Builder:
         uses = (use for scope in scopes for node in scope.nodes for use in arrays_in(node._freeze()))
         return any(overlap(array, used) for used, written in uses if written or not written_only)
 
+    def _end_watches(self) -> None:
+        """A loop that was left can stay alive, in a generator or a traceback, but must not go on watching."""
+        while self._watches:
+            watch.abandon(self._watches.popitem()[0])
+
+    def _take_interruption(self) -> tuple[str, Line] | None:
+        interrupted, self._interrupted = self._interrupted, None
+        return interrupted and (
+            f"an exception left this {interrupted[0]} and was caught outside it, so the graph lacks all of "
+            "its work. To stop on a condition, use g.loop(n, until=lambda: ...); otherwise catch it inside "
+            "the body.",
+            interrupted[1],
+        )
+
+    def _check_flags(self) -> None:
+        def used() -> set[str]:
+            exprs = (expr for item in walk(*self._top.freeze().items) for expr in item.op.exprs())
+            return {name for expr in exprs for name in expr.params}
+
+        if self._params and not self._flags_checked:
+            self._flags_checked = True
+            doubts.check_flags(self._params.values(), used, user_frame())
+
+    def _as_child(self) -> Blueprint:
+        version = self._version + len(self._params) + len(self._named)
+        if self._embedded is None or self._embedded[0] != version or self._fault or self._scope.owner:
+            self._embedded = version, self._blueprint()
+        return self._embedded[1]
+
     def _blueprint(self) -> Blueprint:
         self._check_sound()
+        if interruption := self._take_interruption():
+            warn(*interruption)
+        self._check_flags()
         if self._scope.owner is not None:
+            self._end_watches()
             raise refusal(
                 f"the {self._scope.owner.kind} is still open. "
                 "A loop must run to its end: use until= and not break.",

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+from numgraph._errors import Line
+from numgraph._python.names import NAMING, Names, names_among, names_in, variables_of
+
 _JUMPS = frozenset(dis.hasjrel)
-_NAMING = frozenset([*dis.hasname, *dis.haslocal, *dis.hasfree])
 _ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
@@ -19,6 +22,11 @@ class _Listing:
     def __init__(self, code: CodeType) -> None:
         self.instructions = list(dis.get_instructions(code))
         self._offsets = [instruction.offset for instruction in self.instructions]
+        self._handler_of = {
+            n: self.at(entry.target)
+            for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+            for n in range(self.at(entry.start), self.at(entry.end - 1) + 1)
+        }
         #: The handler of each `with` statement, by the statement's place in the source.
         self.handlers = {
             instruction.positions: n
@@ -29,6 +37,32 @@ class _Listing:
     def at(self, offset: int) -> int:
         return bisect_right(self._offsets, offset) - 1
 
+    def reached_from(self, first: int, stop: int) -> set[int]:
+        """Return all that can run from `first` until `stop`, with handlers that do not guard `stop`."""
+        waiting, seen = [first], {stop}
+        while waiting:
+            if (n := waiting.pop()) not in seen:
+                seen.add(n)
+                handler = self._handler_of.get(n)
+                waiting += self.following(n)
+                waiting += [] if handler in (None, self._handler_of.get(stop)) else [handler or 0]
+        return seen - {stop}
+
+    def guarded_by(self, handler: int) -> set[int]:
+        """Return the instructions whose exceptions reach `handler`, perhaps by way of others."""
+        found, handlers = set[int](), {handler}
+        while more := {n for n, target in self._handler_of.items() if target in handlers} - found:
+            found |= more
+            handlers |= more
+        return found
+
+    def end_of_comprehension(self, n: int) -> int:
+        """Return where an inlined comprehension gives back the variable that instruction `n` sets aside."""
+        name = self.instructions[n].argval
+        loop = next(k for k in itertools.count(n) if self.instructions[k].opname in ("FOR_ITER", "GET_ANEXT"))
+        rest = range(self.following(loop)[-1], len(self.instructions))
+        return next((k for k in rest if ("STORE", name) in variables_of(self.instructions[k])), n)
+
     def following(self, n: int) -> list[int]:
         instruction = self.instructions[n]
         target = [self.at(instruction.argval)] if instruction.opcode in _JUMPS else []
@@ -38,7 +72,7 @@ class _Listing:
         """Return the place of the first instruction from `n` on that names something or chooses a way."""
         for _ in self.instructions:
             instruction, following = self.instructions[n], self.following(n)
-            if instruction.opcode in _NAMING or len(following) > 1:
+            if instruction.opcode in NAMING or len(following) > 1:
                 return instruction.positions
             if not following:
                 break
@@ -57,14 +91,45 @@ def running(frame: FrameType) -> str:
     return listing.instructions[listing.at(frame.f_lasti)].opname
 
 
-def _variables(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
-    """Yield "LOAD" or "STORE" and the name, for each variable that an instruction uses."""
-    parts = [part for part in instruction.opname.split("_") if part != "BORROW"]
-    if instruction.opcode in _NAMING and "CLEAR" not in parts:
-        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-        for action, place, name in zip(parts[::2], parts[1::2], names):
-            if place in ("FAST", "NAME", "GLOBAL", "DEREF"):
-                yield action, name
+@functools.lru_cache(maxsize=1024)
+def _body(code: CodeType, here: int) -> tuple[dis.Instruction, ...]:
+    listing = _listed(code)
+    instruction = listing.instructions[here]
+    if instruction.opname == "FOR_ITER":
+        places = listing.reached_from(here + 1, stop=here)
+    elif instruction.positions in listing.handlers:
+        places = listing.guarded_by(listing.handlers[instruction.positions] - 1)
+    else:
+        return tuple(listing.instructions)
+    return tuple(listing.instructions[n] for n in sorted(places))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in_body(code: CodeType, here: int) -> tuple[Names, frozenset[str]]:
+    body = _body(code, here)
+    stored = {name for instruction in body for action, name in variables_of(instruction) if action == "STORE"}
+    return names_among(body, code.co_freevars), frozenset(stored)
+
+
+def names_in_body(frame: FrameType) -> tuple[Names, frozenset[str]]:
+    """Return the names in the `for` or `with` block that `frame` is entering, and the variables that it sets.
+
+    If it is entering neither, they are those of all its code.
+    """
+    return _names_in_body(frame.f_code, _listed(frame.f_code).at(frame.f_lasti))
+
+
+@functools.lru_cache(maxsize=1024)
+def identity_tests(code: CodeType) -> dict[str, Line]:
+    """Return the variables and attributes that are compared with `is True` or `is False`, and where."""
+    found = {}
+    instructions = [i for i in _listed(code).instructions if i.opname not in ("EXTENDED_ARG", "COPY")]
+    for subject, constant, test in zip(instructions, instructions[1:], instructions[2:]):
+        if test.opname == "IS_OP" and constant.opname == "LOAD_CONST" and type(constant.argval) is bool:
+            names = subject.argval if isinstance(subject.argval, tuple) else [subject.argval]
+            if subject.opcode in NAMING and test.positions and test.positions.lineno:
+                found[names[-1]] = Line(code.co_filename, test.positions.lineno)
+    return found
 
 
 @functools.lru_cache(maxsize=256)
@@ -74,7 +139,7 @@ def loop_variables(code: CodeType) -> frozenset[str]:
     after_for = False
     for instruction in _listed(code).instructions:
         if after_for and instruction.opname.startswith("STORE_"):
-            names.update(name for action, name in _variables(instruction) if action == "STORE")
+            names.update(name for action, name in variables_of(instruction) if action == "STORE")
         elif not instruction.opname.startswith(("UNPACK_", "EXTENDED_ARG")):
             after_for = instruction.opname == "FOR_ITER"
     return frozenset(names)
@@ -109,24 +174,46 @@ def subscripts_in_loop(frame: FrameType) -> Iterator[tuple[str, bool]]:
         elif name == "LOAD_ATTR" and path and index is None:
             path += "." + instruction.argval
         else:
-            loaded = [variable for action, variable in _variables(instruction) if action == "LOAD"]
+            loaded = [variable for action, variable in variables_of(instruction) if action == "LOAD"]
             path, index = loaded[-1] if loaded else "", None
 
 
-def read_later(frame: FrameType, name: str) -> bool:
-    """Whether the variable may be read before it is set again, once the present block or loop has ended."""
+def _function_reads(instruction: dis.Instruction, name: str, code: CodeType) -> bool:
+    """Whether the instruction makes a function that uses a variable of `code`."""
+    inner = instruction.argval
+    if not isinstance(inner, CodeType):
+        return False
+    return name in (inner.co_freevars if code.co_flags & inspect.CO_OPTIMIZED else names_in(inner).globals)
+
+
+def read_later(frame: FrameType, name: str, after_call: bool = False) -> bool:
+    """Whether the variable may be read before it is set again, once the present block, loop or call ends."""
     listing = _listed(frame.f_code)
-    waiting, seen = listing.following(listing.at(frame.f_lasti))[-1:], set()
+    here = listing.at(frame.f_lasti)
+    waiting, seen = [here + 1] if after_call else listing.following(here)[-1:], set()
     while waiting:
         n = waiting.pop()
-        if n not in seen:
-            seen.add(n)
-            uses = [action for action, used in _variables(listing.instructions[n]) if used == name]
-            if uses[:1] == ["LOAD"]:
-                return True
-            if not uses:
-                waiting += listing.following(n)
+        if n in seen:
+            continue
+        seen.add(n)
+        instruction = listing.instructions[n]
+        if instruction.opname == "LOAD_FAST_AND_CLEAR" and instruction.argval == name:
+            waiting += listing.following(listing.end_of_comprehension(n))
+            continue
+        uses = [action for action, used in variables_of(instruction) if used == name]
+        if uses[:1] == ["LOAD"] or _function_reads(instruction, name, frame.f_code):
+            return True
+        if not uses:
+            waiting += listing.following(n)
     return False
+
+
+def read_elsewhere(frame: FrameType, name: str, body: Names) -> bool:
+    """Whether other functions can see a variable that a body sets."""
+    listing = _listed(frame.f_code)
+    before = listing.instructions[: listing.at(frame.f_lasti)]
+    made = [i for i in before if _function_reads(i, name, frame.f_code)]
+    return name in body.changed or any(i.argval not in body.functions for i in made)
 
 
 def left_on_purpose(frame: FrameType) -> bool:
@@ -146,3 +233,8 @@ def skips_work(frame: FrameType) -> bool:
         n += 1
     after_block = listing.next_work(listing.following(n)[-1])
     return after_block is not None and after_block != listing.next_work(here + 1)
+
+
+def looks_up(frame: FrameType) -> bool:
+    """Whether `frame` may be searching a set or a dict, and is not building one."""
+    return not running(frame).startswith(("BUILD_", "STORE_", "MAP_ADD", "SET_"))

@@ -6,12 +6,18 @@ import threading
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from numgraph._errors import Line
     from numgraph._graph.graph import Graph
 
 
 class _Recording(threading.local):
     def __init__(self) -> None:
         self.graphs: list[Graph] = []
+        #: How many loops and branches are open.
+        self.bodies = 0
+        #: The body in which other libraries' work is being intercepted, and the last in which it was.
+        self.intercepting: Line | None = None
+        self.intercepted: Line | None = None
 
 
 recording = _Recording()

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._errors import NoValueError, refusal, user_line
+from numgraph._errors import NoValueError, refusal, user_line, warn
+from numgraph._graph.bytecode import looks_up
+from numgraph._python.authors import is_users_frame
 
 if TYPE_CHECKING:
     from numgraph._graph.nodes import Scope
@@ -19,6 +21,7 @@ BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 MAX_DEPTH = 100
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
+PRINTING = "To report progress, run a shorter loop again and again, and print sim.read(array) between runs."
 _WEAK_TYPES = {"i": int, "f": float, "c": complex}
 
 #: Ufuncs that libdevice has, under its name.
@@ -145,8 +148,14 @@ class Expr:
 
     def __hash__(self) -> int:
         # A set or a dict of numbers would never find it: `t in {100, 200}` would be false in every pass.
-        if self.origins and not sys._getframe(1).f_globals.get("__name__", "").startswith("numgraph."):
+        caller = sys._getframe(1)
+        if self.origins and not caller.f_globals.get("__name__", "").startswith("numgraph."):
             self._no_value()
+        if is_users_frame(caller) and self.dtype.kind in "biu" and looks_up(caller):
+            warn(
+                f"{self} is looked up in a set or a dict, where no number will ever match it, whatever "
+                "value it is given. To choose by a parameter, use `with g.switch(mode) as s:`."
+            )
         return object.__hash__(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Expr:
@@ -163,6 +172,8 @@ class Expr:
             return where(*args)
         if function is np.clip and len(args) == 3:
             return apply(np.minimum, (apply(np.maximum, args[:2]), args[2]))
+        if function in (np.round, np.around):
+            self._no_value()
         return getattr(self, function.__name__) if function in (np.real, np.imag) else NotImplemented
 
     def astype(self, dtype: Any) -> Expr:
@@ -192,11 +203,22 @@ class Expr:
             f"the expression {self} has a value only while the graph runs, so Python cannot use it now. "
             "To branch on it use `with g.when(condition):`; to loop, `g.loop(n, until=...)`; to convert "
             "it, `.astype(dtype)`; for math, min and max, NumPy's functions, such as np.minimum; and to "
-            "index, an array of the graph's."
+            f"index, an array of the graph's. {PRINTING}"
             f"\n  at {user_line()}"
         )
 
     __bool__ = __int__ = __float__ = __complex__ = __index__ = __round__ = __array__ = _no_value
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            self._no_value()
+        if self.origins and is_users_frame(sys._getframe(1)) and self._is_open():
+            warn(f"{self} has a value only while the graph runs, so this text holds its name. {PRINTING}")
+        return str(self)
+
+    def _is_open(self) -> bool:
+        """Whether it belongs to a loop's first pass, or to no loop."""
+        return all(origin.scope is None or origin.scope.model is None for origin in self.origins)
 
     def _text(self, depth: int) -> str:
         if self.op == "const":

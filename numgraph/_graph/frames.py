@@ -5,34 +5,32 @@ from __future__ import annotations
 import argparse
 import collections
 import enum
-import functools
 import inspect
 import numbers
 import operator
 import pickle
 import random
-import sys
-import sysconfig
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import CodeType, FrameType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgraph._compile._numba.typesystem import is_dispatcher
 from numgraph._compile.kernel import Kernel
 from numgraph._config import LaunchConfig
 from numgraph._graph import bytecode
 from numgraph._graph.arrays import Array
 from numgraph._graph.expr import Expr
 from numgraph._graph.foreign import as_array, checksum
+from numgraph._python.authors import is_users
+from numgraph._python.reach import locals_of
 
 _DEPTH = 3
 _CONTAINERS = (dict, list, tuple, collections.deque)
 _PLAIN = (numbers.Number, np.number, np.bool_, np.datetime64, enum.Enum, str, bytes)
-_MOST_ITEMS = 1000
+#: A longer container is known by its length alone. The second holds where the body cannot reach it.
+_MOST_ITEMS, _MOST_IDLE_ITEMS = 1000, 16
 _MOST_BYTES = 2**22
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _SEQUENCE_ITERATORS = tuple(map(type, (iter([0]), iter((0,)), iter(range(1)), iter(np.zeros(1)))))
 
 
@@ -51,7 +49,9 @@ Snapshot = dict[str, Held]
 class Variables:
     """What some frames hold at one moment, by the path that leads to it from a variable."""
 
-    def __init__(self, frames: list[FrameType]) -> None:
+    def __init__(self, frames: list[FrameType], reached: Collection[int]) -> None:
+        """`reached` holds the ids of all that the body can reach."""
+        self._reached = reached
         #: Numbers, expressions and arrays.
         self.values: Snapshot = {}
         #: Kernels, functions and launch configurations. Each pass of a loop may make its own.
@@ -60,7 +60,7 @@ class Variables:
         self.sources: Snapshot = {}
         taken: set[str] = set()
         for frame in reversed(frames):
-            variables = _variables_of(frame)
+            variables = variables_in(frame)
             for name, value in variables.items():
                 path = f"{frame.f_code.co_name}.{name}" if name in taken else name
                 self._visit(path, value, _DEPTH, frame.f_code, solver=name == "self")
@@ -69,23 +69,31 @@ class Variables:
                 self.sources["np.random"] = Held(None, pickle.dumps(np.random.get_state(legacy=False)))
                 self.sources["random"] = Held(None, random.getstate())
 
+    def _is_long(self, container: Any) -> bool:
+        return len(container) > (_MOST_ITEMS if id(container) in self._reached else _MOST_IDLE_ITEMS)
+
     def _visit(self, path: str, value: Any, depth: int, code: CodeType, solver: bool = False) -> None:
         if isinstance(value, Expr):
             self.values[path] = Held(value, value.key)
         elif isinstance(value, _PLAIN):
             self.values[path] = Held(value, repr(value))
-        elif (array := _array_or_none(value)) is not None:
-            small = array.storage.kind == "host" and array.nbytes <= _MOST_BYTES
-            self.values[path] = Held(value, checksum(array.storage.owner) if small else None, array)
-        elif isinstance(value, set) or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
+        elif (array := array_or_none(value)) is not None:
+            self.values[path] = Held(value, contents_of(array), array)
+        elif isinstance(value, set) or (isinstance(value, _CONTAINERS) and self._is_long(value)):
             self.values[path] = Held(f"{len(value)} items", len(value))
-        elif (state := _state_of(value)) is not None:
+        elif (state := state_of(value)) is not None:
             self.sources[path] = Held(value, state)
         else:
             if isinstance(value, LaunchConfig | Kernel) or callable(value):
                 self.code[path] = Held(value, value if isinstance(value, LaunchConfig) else id(value))
             for suffix, member in _members(value, code, solver) if depth else ():
                 self._visit(path + suffix, member, depth - 1, code)
+
+
+def contents_of(array: Array) -> int | None:
+    """Return the checksum of a NumPy array that is small enough."""
+    small = array.storage.kind == "host" and array.nbytes <= _MOST_BYTES
+    return checksum(array.storage.owner) if small else None
 
 
 def frames_from(frame: FrameType) -> list[FrameType]:
@@ -101,31 +109,18 @@ def frames_from(frame: FrameType) -> list[FrameType]:
     return frames
 
 
-def _variables_of(frame: FrameType) -> dict[str, Any]:
+def variables_in(frame: FrameType) -> dict[str, Any]:
     variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
     top_level = frame.f_locals is frame.f_globals
     # A notebook keeps its history in names that begin with an underscore.
     return variables | {
         name: value
-        for name, value in frame.f_locals.items()
+        for name, value in locals_of(frame).items()
         if not (top_level and (name.startswith("_") or name in ("In", "Out"))) and name.isidentifier()
     }
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_users(module_name: str) -> bool:
-    """Whether a module is part of a simulation: it is not installed, or it has to do with kernels."""
-    package = module_name.partition(".")[0]
-    if package in ("numgraph", "numba") or package in sys.stdlib_module_names:
-        return False
-    members = getattr(sys.modules.get(module_name), "__dict__", {})
-    return not (members.get("__file__") or "").startswith(_INSTALLED) or any(
-        is_dispatcher(value) or (type(value) is ModuleType and value.__name__ in ("numba.cuda", "numgraph"))
-        for value in list(members.values())
-    )
-
-
-def _state_of(value: Any) -> Any:
+def state_of(value: Any) -> Any:
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return pickle.dumps(value)
     if type(value) is random.Random:
@@ -133,9 +128,18 @@ def _state_of(value: Any) -> Any:
     return operator.length_hint(value) if isinstance(value, _SEQUENCE_ITERATORS) else None
 
 
-def _array_or_none(value: Any) -> Array | None:
+def is_array(value: Any) -> bool:
     # Asking the class keeps an object with __getattr__, such as a lazy proxy, from running code.
-    if isinstance(value, Array | np.ndarray) or hasattr(type(value), "__cuda_array_interface__"):
+    cls = type(value)
+    return (
+        issubclass(cls, Array | np.ndarray)
+        or hasattr(cls, "__cuda_array_interface__")
+        or hasattr(cls, "__dlpack__")
+    )
+
+
+def array_or_none(value: Any) -> Array | None:
+    if is_array(value):
         try:
             return as_array(value)
         except (TypeError, RuntimeError):
@@ -152,10 +156,10 @@ def _members(value: Any, code: CodeType, solver: bool) -> list[tuple[str, Any]]:
         return _members(value.__self__, code, solver=False)
     cls: Any = type(value)
     if isinstance(value, ModuleType | type):
-        if _is_users(str(value.__module__ if isinstance(value, type) else vars(value).get("__name__"))):
+        if is_users(value):
             return _attributes(value, code.co_names)
         return _attributes(value, bytecode.incremented_attributes(code))
-    if not (solver or cls in (SimpleNamespace, argparse.Namespace) or _is_users(cls.__module__)):
+    if not (solver or cls in (SimpleNamespace, argparse.Namespace) or is_users(cls)):
         # A library's object may keep counts of its own, such as a progress bar's.
         return _attributes(value, bytecode.incremented_attributes(code))
     slots = [

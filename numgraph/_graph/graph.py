@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,8 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._config import LaunchConfig
-from numgraph._errors import refusal, user_line
-from numgraph._graph import dot, make, ops, recording
+from numgraph._errors import refusal, user_frame, user_line
+from numgraph._graph import dot, make, ops, recording, watch
 from numgraph._graph.arguments import make_launch
 from numgraph._graph.arrays import Array, array_of, new_array
 from numgraph._graph.blueprint import Item
@@ -20,6 +21,7 @@ from numgraph._graph.builder import Builder
 from numgraph._graph.current import recording as thread
 from numgraph._graph.expr import INT, Param, as_expr, condition, promote, whole_number
 from numgraph._graph.foreign import host_copy, require_array
+from numgraph._graph.holders import Holders
 from numgraph._graph.loops import LoopNode
 from numgraph._graph.nodes import Node
 from numgraph._graph.random import STATE
@@ -50,24 +52,51 @@ class Graph(Builder):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: list[ExitStack] = []
+        self._entered_at = self._scope
+        #: Where the program keeps the bound arrays. An executable takes it over, and leaves a weak reference.
+        self._holders: Holders | weakref.ref[Holders] | None = None
 
     def __enter__(self) -> Graph:
         block = ExitStack()
+        if not self._blocks:
+            self._entered_at = self._scope
         block.enter_context(recording.patches.applied())
+        block.enter_context(watch.mlir_launches())
         thread.graphs.append(self)
         block.callback(thread.graphs.pop)
         self._blocks.append(block)
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
+        if len(self._blocks) == 1 and self._scope is not self._entered_at:
+            self._end_watches()
         self._blocks.pop().close()
         if self._blocks:
             return
         watched, self._host_arrays = self._host_arrays, {}
-        if kind is None:
-            self._check_sound()
-            for entry in watched.values():
-                self._check_host_array(*entry)
+        shared, self._shared_arrays = self._shared_arrays, {}
+        interruption = self._take_interruption()
+        watch.explain(error)
+        thread.intercepted = None
+        if kind is not None:
+            return
+        self._fault = self._fault or interruption
+        self._check_sound()
+        for entry in watched.values():
+            self._check_host_array(*entry)
+        for sampled in shared.values():
+            watch.warn_if_changed(*sampled)
+        self._check_flags()
+        if self._binds:
+            self._holders = Holders(self, user_frame())
+
+    def _lend_holders(self) -> Holders | None:
+        """They may lead to the executable, which the graph must not keep alive."""
+        holders = self._holders() if isinstance(self._holders, weakref.ref) else self._holders
+        if holders is None and self._binds:
+            holders = Holders(self, user_frame())
+        self._holders = None if holders is None else weakref.ref(holders)
+        return holders
 
     def param(self, name: str, default: Any) -> Param:
         """Make a named scalar that can change between runs. It has the type that Numba gives `default`."""
@@ -325,6 +354,7 @@ class Graph(Builder):
         tuning: Any = None,
         specialize: bool = True,
         device_launch: bool = False,
+        checks: bool = False,
     ) -> Executable:
         """Compile the graph as it is now, and give it memory on a device.
 
@@ -338,10 +368,14 @@ class Graph(Builder):
             Compile shapes and launch dimensions into the kernels. `False` gives Numba's own code.
         device_launch : bool
             Let kernels launch the executable's `handle`. CUDA then allows only kernels, copies and fills.
+        checks : bool
+            Keep the kernels' bounds checks on a GPU, as the CPU device always does.
         """
         from numgraph._run.executable import Executable
 
-        return Executable(self, device, tuning=tuning, specialize=specialize, device_launch=device_launch)
+        return Executable(
+            self, device, tuning=tuning, specialize=specialize, device_launch=device_launch, checks=checks
+        )
 
 
 def _ordinal(device: Any, what: str) -> int:

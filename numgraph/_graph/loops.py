@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import gc
-import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from numgraph._errors import GraphError, Line, refusal, user_frame
-from numgraph._graph import bytecode, frames, ops
-from numgraph._graph.arrays import Array, overlap
+from numgraph._errors import GraphError, raised, refusal, user_frame, warn
+from numgraph._graph import bytecode, doubts, frames, ops, watch
+from numgraph._graph.arrays import overlap
 from numgraph._graph.blueprint import arrays_in
-from numgraph._graph.expr import INT, Expr, Origin, as_expr, condition
+from numgraph._graph.expr import INT, Expr, Origin, Param, as_expr, condition
 from numgraph._graph.nodes import Node, Scope
+from numgraph._graph.passes import FIX, compare, same
+from numgraph._graph.reachable import Block, Reachable
 from numgraph._graph.rotation import Move, Rotation, explain
 
 #: The longest period that is followed: several rotations of different lengths multiply.
 MAX_PERIOD = 60
-_FIX = (
-    "but a graph repeats a single pass. Compute it from the loop index, as in t * dt, or keep it in an array."
-)
+#: A loop in which some state changes out of sight is followed for so many passes at most.
+_MOST_PASSES = 1024
 
 
 class Container(Node):
@@ -56,6 +56,11 @@ class Container(Node):
         outside = list(self._scope.chain())
         return isinstance(value, Expr) and any(origin.scope not in outside for origin in value.origins)
 
+    def _note_interruption(self, body: Scope, errors: int) -> None:
+        """An exception is leaving `body`. `errors` is the count of numgraph's own from when it began."""
+        if body.nodes and raised.count == errors:
+            self._graph._interrupted = self.kind, self._line
+
     def _abandon(self) -> None:
         self._graph._scope = self._scope
         self._graph._version += 1
@@ -71,71 +76,15 @@ class LoopNode(Container):
         return _Tracer(self._begin(), wrapped=bytecode.running(sys._getframe(1)) != "GET_ITER")
 
 
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, Expr) or isinstance(b, Expr):
-        return isinstance(a, Expr) and isinstance(b, Expr) and a.key == b.key
-    if isinstance(a, Array) or isinstance(b, Array):
-        return a is b
-    return bool(a is b or a == b or _same_function(a, b))
-
-
-def _same_function(a: Any, b: Any) -> bool:
-    """A function that the body defines is a new object in each pass."""
-    if not hasattr(a, "__closure__") or getattr(b, "__code__", None) is not a.__code__:
-        return False
-    cells = zip(a.__closure__ or (), b.__closure__ or ())
-    return all(x is y for x, y in cells) and all(map(_same, a.__defaults__ or (), b.__defaults__ or ()))
-
-
-def _shown(value: Any, op: ops.Op) -> Any:
-    return op.given.args[0] if isinstance(op, ops.Fill) and isinstance(value, bytes) else value
-
-
-def _operands(node: Node) -> list[tuple[str, Any]]:
-    operands = [(place, value) for place, value, _ in node._op.parts()]
-    if isinstance(node._op, ops.Embed):
-        operands += [("an array of the embedded graph", array) for array, _ in arrays_in(node._freeze())]
-    return operands
-
-
-def _compare(before: Scope, after: Scope, line: Line) -> Iterator[Move]:
-    """Yield how each array operand changed. Refuse any other difference."""
-    for old, new in zip(before.nodes, after.nodes):
-        olds, news = _operands(old), _operands(new)
-        shapes = [(n.kind, n.name, n._after, [s.case for s in n._scopes]) for n in (old, new)]
-        for (place, a), (_, b) in zip(olds, news) if old.kind == new.kind else ():
-            if isinstance(a, Array) and isinstance(b, Array):
-                yield Move(place, a, b, new._line)
-            elif not _same(a, b):
-                values = f"{_shown(a, old._op)}, then {_shown(b, new._op)}"
-                raise refusal(
-                    f"{place} changes from one pass of the loop to the next ({values}), {_FIX}", new._line
-                )
-        if shapes[0] != shapes[1] or len(olds) != len(news):
-            raise _differs(new._line)
-        for pair in zip(old._scopes, new._scopes):
-            yield from _compare(*pair, line)
-    if len(before.nodes) != len(after.nodes):
-        longer = max(before.nodes, after.nodes, key=len)
-        raise _differs(longer[min(len(before.nodes), len(after.nodes))]._line)
-
-
-def _differs(line: Line) -> GraphError:
-    return refusal(
-        "the loop's body does other work in one pass than in the next, but a graph repeats a single pass. "
-        "To act in some passes only, use `with g.when(t % k == 0):`.",
-        line,
-    )
-
-
-def _stateful_holder(iterator: Iterator[Any]) -> str | None:
-    """Name the `zip`, `islice` or the like that holds `iterator`. Python offers no other way to see one."""
-    holders = gc.get_referrers(iterator)
-    groups = [holder for holder in holders if type(holder) is tuple and len(holder) > 1]
-    for cls in map(type, holders + (gc.get_referrers(*groups) if groups else [])):
-        if cls in (zip, map) or (cls.__module__ == "itertools" and cls is not itertools.chain):
-            return cls.__name__
-    return None
+def _length(op: ops.Loop, defaults: bool = False) -> int | None:
+    """Return the number of passes if it is fixed, or with `defaults` if bare parameters decide it."""
+    bounds = [
+        b.default if defaults and isinstance(b, Param) else b.data for b in (op.start, op.stop, op.step)
+    ]
+    if not all(isinstance(bound, np.integer) for bound in bounds) or not bounds[2]:
+        return None
+    start, stop, step = map(int, bounds)
+    return max(0, -((start - stop) // step))
 
 
 class _Tracer(Iterator[Expr]):
@@ -148,9 +97,16 @@ class _Tracer(Iterator[Expr]):
         self._frames: list[FrameType] = []
         self._passes: list[tuple[Scope, Expr, Expr | None]] = []
         self._snapshots: list[frames.Variables] = []
-        self._moves: list[Move] = []
+        self._moves: dict[Any, Move] = {}
         self._open: tuple[Scope, Expr] | None = None
         self._period = 0
+        #: What the body can reach, before the first pass and after each.
+        self._reachable: list[Reachable] = []
+        #: Something there that changes from period to period, and the passes to follow because of it.
+        self._drifting, self._most = "", 0
+        self._watch, self._errors = ExitStack(), 0
+        node._graph._watches[self._watch] = None
+        self._until: Expr | None = None
 
     def __next__(self) -> Expr:
         node = self._node
@@ -159,59 +115,110 @@ class _Tracer(Iterator[Expr]):
         try:
             self._frames = self._frames or frames.frames_from(user_frame())
             node._graph._check_sound()
-            self._snapshots.append(frames.Variables(self._frames))
+            if not self._drifting:
+                self._look(node)
             if self._open is not None:
                 self._end_pass(node, *self._open)
-            if not self._period or len(self._passes) < 2 * self._period:
+            if self._period and len(self._passes) == 2 * self._period:
+                self._check_driver(node)
+                self._check_drift(node)
+            if not self._period or len(self._passes) < max(2 * self._period, self._most):
                 return self._begin_pass(node)
-            self._finish(node, explain(self._moves, complete=True))
-        except BaseException:
-            self._node, self._frames = None, []
+            self._finish(node, explain(self._moves.values(), complete=True))
+        except BaseException as error:
+            self._release(error)
             node._abandon()
+            watch.explain(error)
             raise
         raise StopIteration
 
+    def _release(self, error: BaseException | None = None) -> None:
+        if self._node is not None:
+            self._node._graph._watches.pop(self._watch, None)
+        self._node, self._frames, self._reachable = None, [], []
+        if error is not None:
+            watch.abandon(self._watch)
+
+    def _look(self, node: LoopNode) -> None:
+        block = self._reachable[0].body if self._reachable else Block(self._frames, node._until)
+        self._reachable.append(Reachable(block))
+        self._snapshots.append(frames.Variables(self._frames, self._reachable[0].ids))
+
+    def _check_drift(self, node: LoopNode) -> None:
+        """If state changes that the nodes have not shown so far, follow the loop further: they may yet."""
+        changes = self._reachable[-1].changes_since(self._reachable[self._period])
+        self._drifting = next((shown for _, shown in changes), "")
+        op, graph = node._op, node._graph
+        assert isinstance(op, ops.Loop)
+        # Passes that the program might never reach could fail for no fault of its own.
+        if self._drifting and node._until is None and (length := _length(op, defaults=True)):
+            size = 1 + sum(1 for inner in self._passes[0][0].nodes for _ in inner._descendants())
+            most = min(length, _MOST_PASSES, graph._spare_nodes // size)
+            self._most = most - most % self._period
+            graph._spare_nodes -= self._most * size
+
     def _begin_pass(self, node: LoopNode) -> Expr:
-        scope = node._open()
+        # The first pass may set things up with CuPy or PyTorch, as it would in a plain program.
+        intercept = bool(self._passes) and self._reachable[-1].has_array_library
+        self._watch.enter_context(watch.body(node._line, intercept))
+        scope, self._errors = node._open(), raised.count
         if self._passes and scope.model is None:
             scope.model = self._passes[0][0]
         self._open = scope, Expr("index", (), INT, True, Origin("index", scope))
         return self._open[1]
 
+    def _check_alike(self, node: LoopNode, scope: Scope) -> None:
+        """Refuse a late pass that differs from the one a period before it."""
+        cause = f"`{self._drifting}` changes from one pass of the loop to the next"
+        try:
+            for move in compare(self._passes[-1 - self._period][0], scope, node._line):
+                if move.old.key != move.new.key:
+                    raise move.refused("but not as it did in the passes before")
+        except GraphError as error:
+            raise GraphError(f"{cause}, and in pass {len(self._passes)} that shows: {error}") from None
+
     def _end_pass(self, node: LoopNode, scope: Scope, index: Expr) -> None:
         graph = node._graph
         if graph._scope is not scope:
             raise refusal("a loop or a branch inside this loop was left open", node._line)
-        until = None
+        until = result = None
         if node._until is not None:
             result = as_expr(node._until(), "the result of until")
             graph._check_condition(result, node)
             until = condition(result, "the result of until")
             Node(graph, scope, ops.Join(), None)._checked(ops.Branch(until))
+        self._watch.close()
         graph._scope = node._scope
         self._passes.append((scope, index, until))
+        self._until = result
         done = len(self._passes)
-        if done == 1:
+        if self._drifting:
+            self._check_alike(node, scope)
+        if done == 1 or self._drifting:
             return
         (first, _, first_until), (previous, _, _) = self._passes[0], self._passes[-2]
-        self._moves += _compare(previous, scope, node._line)
-        if not _same(first_until, until):
+        self._note(compare(previous, scope, node._line))
+        if not same(first_until, until):
             raise refusal(
-                f"the result of until changes from one pass of the loop to the next, {_FIX}", node._line
+                f"the result of until changes from one pass of the loop to the next, {FIX}", node._line
             )
-        self._moves += self._variable_moves(node, *self._snapshots[-2:])
-        back = all(move.old.key == move.new.key for move in _compare(first, scope, node._line))
+        self._note(self._variable_moves(node, *self._snapshots[-2:]))
+        back = all(move.old.key == move.new.key for move in compare(first, scope, node._line))
         if (
             not self._period
             and back
             and not self._variable_moves(node, self._snapshots[1], self._snapshots[-1])
         ):
             self._period = done - 1
-        explain(self._moves, complete=done > MAX_PERIOD)
+        explain(self._moves.values(), complete=done > MAX_PERIOD)
         if done > MAX_PERIOD and not self._period:
             raise refusal(
                 f"the loop's arrays are not back in their places after {MAX_PERIOD} passes", node._line
             )
+
+    def _note(self, moves: Iterable[Move]) -> None:
+        for move in moves:
+            self._moves.setdefault((move.place, move.old.key, move.new.key), move)
 
     def _variable_moves(
         self, node: LoopNode, earlier: frames.Variables, later: frames.Variables
@@ -230,12 +237,12 @@ class _Tracer(Iterator[Expr]):
     ) -> list[Move]:
         moves = []
         known = {held.array.key for held in before.values() if held.array is not None}
-        known |= {move.new.key for move in self._moves} | {move.old.key for move in self._moves}
+        known |= {key for _, *keys in self._moves for key in keys}
         for path, old, new in changes:
             if old.array is None or new.array is None or old.array.key == new.array.key:
                 values = "" if old.array is not None else f" ({old.value}, then {new.value})"
                 raise refusal(
-                    f"`{path}` changes from one pass of the loop to the next{values}, {_FIX}", node._line
+                    f"`{path}` changes from one pass of the loop to the next{values}, {FIX}", node._line
                 )
             # A NumPy array that each pass makes afresh, with the same contents, is only a constant.
             if new.array.storage.kind != "host" or new.array.key in known or old.contents != new.contents:
@@ -245,9 +252,11 @@ class _Tracer(Iterator[Expr]):
     def _finish(self, node: LoopNode, rotation: Rotation) -> None:
         op = node._op
         assert isinstance(op, ops.Loop)
-        self._check_driver(node)
         self._check_numpy_elements(node)
         self._check_first_pass(node, op, rotation)
+        # A loop inside another is built again in each of that one's passes.
+        if node._twin is None:
+            self._voice_doubts(node, op, rotation)
         scope, index, until = self._passes[0]
         members = tuple(member for cycle in rotation.cycles for member in cycle)
         node._op = op.replace(
@@ -255,7 +264,24 @@ class _Tracer(Iterator[Expr]):
         )
         node._scopes, node._until = [scope], None
         node._graph._version += 1
-        self._node, self._frames = None, []
+        self._release()
+
+    def _voice_doubts(self, node: LoopNode, op: ops.Loop, rotation: Rotation) -> None:
+        frame, line = self._frames[-1], node._line
+        if node._until is not None and self._until is not None:
+            doubts.check_until(node._until, self._until, line)
+        if self._drifting:
+            warn(
+                f"`{self._drifting}` changes from one pass of the loop to the next, but Python runs only "
+                f"{len(self._passes)} passes, and a graph repeats the first. If any work depends on it, "
+                "compute it from the loop index, as in t * dt, or keep it in an array.",
+                line,
+            )
+        doubts.check_generators(frame, line)
+        if rotation.cycles:
+            moving = {move.place.strip("`") for move in self._moves.values() if move.variable}
+            passes = _length(op) if node._until is None else None
+            doubts.check_aliases(self._snapshots[-1], moving, rotation, passes, frame, line)
 
     def _check_driver(self, node: LoopNode) -> None:
         """Refuse what feeds or counts the passes in Python, even if those that were followed were alike."""
@@ -272,7 +298,7 @@ class _Tracer(Iterator[Expr]):
                 "Write `for t in g.loop(n):`, with any other loop inside or around it.",
                 node._line,
             )
-        if self._wrapped and (wrapper := _stateful_holder(self)):
+        if self._wrapped and (wrapper := doubts.stateful_holder(self)):
             raise refusal(
                 f"the loop is inside {wrapper}(), which would act only in the few passes that Python runs. "
                 "Write `for t in g.loop(start, stop, step):`, and take other values from an array: table[t].",
@@ -297,8 +323,7 @@ class _Tracer(Iterator[Expr]):
 
     def _check_first_pass(self, node: LoopNode, op: ops.Loop, rotation: Rotation) -> None:
         """A variable that the body sets for good has the wrong value afterwards if no pass runs."""
-        bounds = op.start, op.stop, op.step
-        if all(bound.op == "const" for bound in bounds) and range(*(int(bound.data) for bound in bounds)):
+        if _length(op):
             return
         for path, old, new in frames.rebound(self._snapshots[0], self._snapshots[-1], self._frames[-1]):
             rotating = new.array is not None and rotation.after(1, new.array) is not new.array
@@ -313,7 +338,11 @@ class _Tracer(Iterator[Expr]):
 
     def __del__(self) -> None:
         node = self._node
-        if node is None or node._destroyed or sys.is_finalizing():
+        if node is None or sys.is_finalizing():
+            return
+        node._graph._watches.pop(self._watch, None)
+        watch.abandon(self._watch)
+        if node._destroyed:
             return
         if not self._frames or any(map(bytecode.left_on_purpose, self._frames)):
             node._graph._fault = (
@@ -321,5 +350,7 @@ class _Tracer(Iterator[Expr]):
                 "condition, build the graph again with g.loop(n, until=lambda: ...).",
                 node._line,
             )
+        elif self._open is not None:
+            node._note_interruption(self._open[0], self._errors)
         if node._scope in node._graph._scope.chain():
             node._abandon()

@@ -166,7 +166,7 @@ def embed(child: Any) -> ops.Embed:
 
     if not isinstance(child, Graph):
         raise TypeError(f"child must be an ng.Graph, not {check.shown(child)}")
-    return ops.Embed(child._blueprint())
+    return ops.Embed(child._as_child())
 
 
 def operands_of(op: ops.Op) -> tuple[Callable[..., ops.Op] | None, dict[str, Any]]:

@@ -19,6 +19,7 @@ from numgraph._graph.blueprint import (
     predecessors,
     sorted_items,
     walk,
+    walk_once,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Scope:
         #: In a loop's later passes: the scope that the first pass built at this place.
         self.model = model
         self.nodes: list[Node] = []
+        #: How many nodes have been counted, what their children hold, and the graph's edits at that time.
+        self.counted = 0, 0, 0
         self.depth: int = owner._scope.depth + 1 if owner else 0
         if self.depth > MAX_NESTING:
             raise refusal(f"loops and branches are nested more than {MAX_NESTING} deep")
@@ -159,6 +162,8 @@ class Node:
             raise
         finally:
             graph._version += 1
+            graph._edits += 1
+            graph._embedded = None
 
     def _check_not_tracing(self) -> None:
         if self._graph._scope.depth:
@@ -182,8 +187,9 @@ class Node:
         """Refuse an op that cannot stand where this node stands."""
         item = Item(self._serial, op, self._line)
         scopes = list(self._scope.chain())
+        held = list(walk_once(item))
         if self._scope.depth:
-            for inner in walk(item):
+            for inner in held:
                 if inner.op.top_level:
                     raise refusal(
                         f"a {inner.op.kind} node cannot be inside a loop or a branch, as CUDA bars it there. "
@@ -201,8 +207,9 @@ class Node:
                 )
             if origin.serial > self._serial:
                 raise refusal(f"the element from {origin.line} is read after this node runs; index it before")
-        own = {inner.op.array.storage for inner in walk(item) if isinstance(inner.op, ops.Allocate)}
-        for array, written in arrays_in(item):
+        own = {inner.op.array.storage for inner in held if isinstance(inner.op, ops.Allocate)}
+        for array, written in (pair for inner in held for pair in inner.op.arrays()):
+            self._graph._binds |= array.storage.foreign
             if written and array.storage.kind == "host":
                 self._graph._host_spans.add(array.span)
             if array.storage.kind != "allocated" or array.storage in own:

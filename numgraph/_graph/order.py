@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from numgraph._graph.arrays import Array
 
 T = TypeVar("T", bound=Hashable)
+_CROWD = 32
 
 
 class Access(NamedTuple):
@@ -46,8 +47,19 @@ class _Ranges(Generic[T]):
             self.users.insert(position, (writer, list(readers)))
         return position
 
-    def touch(self, who: T, low: int, high: int, written: bool) -> list[T]:
+    def _widened(self, low: int, high: int) -> tuple[int, int]:
+        """Return the ends of the stretches at `low` and `high`, where those have many readers."""
+        first, last = bisect_right(self.starts, low) - 1, bisect_right(self.starts, high - 1) - 1
+        return (
+            self.starts[first] if len(self.users[first][1]) > _CROWD else low,
+            self.starts[last + 1] if len(self.users[last][1]) > _CROWD else high,
+        )
+
+    def touch(self, who: T, low: int, high: int, written: bool, sparing: bool) -> list[T]:
+        if sparing and written:
+            low, high = self._widened(low, high)
         first, last = self._cut(low), self._cut(high)
+        written |= sparing and last - first > _CROWD
         before: list[T] = []
         for writer, readers in self.users[first:last]:
             # Readers already follow the writer, so a new writer needs only them.
@@ -67,7 +79,13 @@ class Tracker(Generic[T]):
         self._barrier: list[T] = []
         self._since_barrier: dict[T, None] = {}
 
-    def add(self, who: T, touched: Iterable[Access], barrier: bool = False) -> dict[T, None]:
+    def add(
+        self, who: T, touched: Iterable[Access], barrier: bool = False, sparing: bool = False
+    ) -> dict[T, None]:
+        """Many nodes that each follow many others need an edge for every pair.
+
+        With `sparing`, one of them is taken to write all that memory, and the rest follow it alone.
+        """
         before: dict[T, None] = {}
         if barrier:
             before = self._since_barrier or dict.fromkeys(self._barrier)
@@ -78,7 +96,7 @@ class Tracker(Generic[T]):
                 if low < high:
                     if space not in self._spaces:
                         self._spaces[space] = _Ranges()
-                    before |= dict.fromkeys(self._spaces[space].touch(who, low, high, written))
+                    before |= dict.fromkeys(self._spaces[space].touch(who, low, high, written, sparing))
             before.pop(who, None)
             before = before or dict.fromkeys(self._barrier)
             self._since_barrier[who] = None

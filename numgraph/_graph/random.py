@@ -12,6 +12,9 @@ import numpy as np
 
 STATE = np.dtype([("s0", np.uint64), ("s1", np.uint64)], align=True)
 _JUMP_POLYNOMIAL = 0xD86B048B86AA9922_BEAC0467EBA5FACB
+_STEP_POLYNOMIAL = 0b10
+#: `leads_to` takes 2**18 short steps and as many long ones, which covers 7e10 draws.
+_SEARCH_BITS = 18
 
 
 def _rotated(x: np.ndarray, bits: int) -> np.ndarray:
@@ -23,14 +26,14 @@ def _basis() -> np.ndarray:
 
 
 @functools.cache
-def _tables(doublings: int) -> np.ndarray:
+def _tables(doublings: int, polynomial: int) -> np.ndarray:
     """For 2**doublings jumps: the image of each value of each of a state's 16 bytes."""
     if doublings:
-        images = _jumped(_jumped(_basis(), doublings - 1), doublings - 1)
+        images = _jumped(_jumped(_basis(), doublings - 1, polynomial), doublings - 1, polynomial)
     else:
         images, (s0, s1) = np.zeros((128, 2), np.uint64), _basis().T
         for bit in range(128):
-            if _JUMP_POLYNOMIAL >> bit & 1:
+            if polynomial >> bit & 1:
                 images ^= np.stack([s0, s1], axis=1)
             mixed = s0 ^ s1
             s0, s1 = _rotated(s0, 55) ^ mixed ^ (mixed << 14), _rotated(mixed, 36)
@@ -40,10 +43,10 @@ def _tables(doublings: int) -> np.ndarray:
     return tables
 
 
-def _jumped(states: np.ndarray, doublings: int) -> np.ndarray:
+def _jumped(states: np.ndarray, doublings: int, polynomial: int = _JUMP_POLYNOMIAL) -> np.ndarray:
     octets = np.ascontiguousarray(states).view(np.uint8)
     result = np.zeros(states.shape, np.uint64)
-    for position, table in enumerate(_tables(doublings)):
+    for position, table in enumerate(_tables(doublings, polynomial)):
         result ^= table.take(octets[..., position], axis=0)
     return result
 
@@ -62,3 +65,18 @@ def seeded_states(seeds: np.ndarray, count: int, first: int) -> np.ndarray:
         new = states[:, 2**bit : 2 ** (bit + 1)]
         new[...] = _jumped(states[:, : new.shape[1]], bit)
     return states.view(STATE)[..., 0]
+
+
+def _orbit(state: np.void, doublings: int) -> np.ndarray:
+    """Return the states that follow `state` at distances of 2**doublings draws, itself first."""
+    states = np.array([state.tolist()], np.uint64)
+    for bit in range(_SEARCH_BITS):
+        states = np.concatenate([states, _jumped(states, doublings + bit, _STEP_POLYNOMIAL)])
+    return states
+
+
+def leads_to(first: np.void, later: np.void) -> bool:
+    """Whether a generator that starts at `first` comes to `later`, by baby steps and giant steps."""
+    giant, baby = _orbit(first, _SEARCH_BITS), _orbit(later, 0)
+    _, ours, theirs = np.intersect1d(giant[:, 0], baby[:, 0], return_indices=True)
+    return bool((giant[ours] == baby[theirs]).all(axis=1).any())

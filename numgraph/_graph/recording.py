@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from numgraph._compile._numba.hooks import make_patches
-from numgraph._config import LaunchConfig
-from numgraph._errors import refusal
+from numgraph._compile._numba.occupancy import forall_block
+from numgraph._config import ForAllConfig, LaunchConfig
+from numgraph._errors import DeviceError, refusal
+from numgraph._graph.arguments import make_launch
 from numgraph._graph.arrays import Array
 from numgraph._graph.current import current_graph
 from numgraph._graph.foreign import require_array
@@ -26,6 +28,15 @@ def _view(array: Any) -> Array:
     return _graph().bind(array)
 
 
+def _has_gpu() -> bool:
+    from numgraph._cuda.device import gpu_count
+
+    try:
+        return gpu_count() > 0
+    except DeviceError:
+        return False
+
+
 class _Recorder:
     def launch(self, kernel: Any, grid: Any, block: Any, shared: int, args: tuple[Any, ...]) -> Any:
         try:
@@ -39,7 +50,10 @@ class _Recorder:
             return None
         if block:
             return self.launch(kernel, -(-count // block), block, shared, args)
-        return _graph().launch(kernel, LaunchConfig.cover(count, shared_memory=shared), *args)
+        code = make_launch(kernel, ForAllConfig(1, 1), args).code
+        with patches.applied(False):
+            block = forall_block(kernel, code, shared, _has_gpu())
+        return _graph().launch(kernel, ForAllConfig.cover(count, block, shared_memory=shared), *args)
 
     def get(self, array: Any, index: Any, view: Callable[[], Any]) -> Any:
         ours = _view(array)

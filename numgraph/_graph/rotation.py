@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numgraph._errors import GraphError, Line, refusal
 from numgraph._graph.arrays import Array, overlap
+from numgraph._graph.spans import SpanIndex
 
 MAX_CYCLE = 8
 
@@ -41,7 +42,7 @@ def _addresses(array: Array) -> np.ndarray:
     return total
 
 
-def _contains(outer: Array, inner: Array) -> bool:
+def contains(outer: Array, inner: Array) -> bool:
     (low, high), (inner_low, inner_high) = outer.span, inner.span
     if outer.storage.space != inner.storage.space or inner_low < low or inner_high > high:
         return False
@@ -52,7 +53,7 @@ def _contains(outer: Array, inner: Array) -> bool:
     return bool(np.all(wanted + inner.itemsize <= nearest + outer.itemsize))
 
 
-def _shifted(array: Array, old: Array, new: Array) -> Array:
+def shifted(array: Array, old: Array, new: Array) -> Array:
     return array.replace(storage=new.storage, address=array.address - old.address + new.address)
 
 
@@ -63,14 +64,17 @@ class Rotation:
         ends = list(itertools.accumulate(lengths))
         self.cycles = [tuple(members[end - length : end]) for end, length in zip(ends, lengths)]
         self.period = math.lcm(*lengths)
+        self._places: SpanIndex[tuple[tuple[Array, ...], int]] = SpanIndex()
+        for cycle in self.cycles:
+            for n, member in enumerate(cycle):
+                self._places.add(member, (cycle, n))
 
     def after(self, passes: int, array: Array) -> Array:
         """Return what stands where `array` stood, `passes` passes later."""
         if passes % self.period and array.size:
-            for cycle in self.cycles:
-                for n, member in enumerate(cycle):
-                    if _contains(member, array):
-                        return _shifted(array, member, cycle[(n + passes) % len(cycle)])
+            for cycle, n in self._places.near(array):
+                if contains(cycle[n], array):
+                    return shifted(array, cycle[n], cycle[(n + passes) % len(cycle)])
         return array
 
     def swaps(self, passes: int) -> Iterator[tuple[Array, Array]]:
@@ -91,28 +95,32 @@ def _unit(move: Move) -> tuple[Array, Array]:
     return move.old.replace(picks=()), move.new.replace(picks=())
 
 
-def explain(moves: Sequence[Move], complete: bool) -> Rotation:
+def explain(moves: Iterable[Move], complete: bool) -> Rotation:
     """Find the rotation behind `moves`, or refuse. Until the period is `complete`, cycles may be open."""
     moves = [move for move in moves if move.old.size or move.new.size]
     changed = [move for move in moves if move.old.key != move.new.key]
     units: list[tuple[Array, Array, Move]] = []
+    sources: SpanIndex[tuple[Array, Array, Move]] = SpanIndex()
     for move in sorted(changed, key=lambda move: (not move.variable, -move.old.nbytes)):
         if move.old.form != move.new.form:
             raise move.refused("and they differ in shape, strides, dtype or index")
-        if not any(_contains(old, move.old) for old, _, _ in units):
+        if not any(contains(old, move.old) for old, _, _ in sources.near(move.old)):
             units.append((*_unit(move), move))
+            sources.add(units[-1][0], units[-1])
     for move in moves:
-        for old, new, cause in units:
+        for old, new, cause in sources.near(move.old):
             if overlap(old, move.old) and not (
-                _contains(old, move.old) and _shifted(move.old, old, new).key == move.new.key
+                contains(old, move.old) and shifted(move.old, old, new).key == move.new.key
             ):
                 raise cause.refused(f"while {move.place}, which shares its memory, does not change with it")
-    for (_, a, _), (_, b, cause) in itertools.combinations(units, 2):
-        if overlap(a, b):
+    targets: SpanIndex[Array] = SpanIndex()
+    for _, new, cause in units:
+        if any(overlap(new, other) for other in targets.near(new)):
             raise cause.refused("but no exchange of arrays explains it")
+        targets.add(new, new)
     following = {old.key: (new, cause) for old, new, cause in units}
     members: list[Array] = []
-    lengths = []
+    lengths, placed = [], set[Any]()
     for first, _, cause in units:
         cycle = [first]
         while cycle[-1].key in following and (new := following[cycle[-1].key][0]).key != first.key:
@@ -123,7 +131,8 @@ def explain(moves: Sequence[Move], complete: bool) -> Rotation:
             raise cause.refused("but no exchange of arrays explains it")
         if not first.storage.writable:
             raise cause.refused("but it is read-only, so its contents cannot be moved back")
-        if not any(first.key == member.key for member in members):
+        if first.key not in placed:
+            placed.update(member.key for member in cycle)
             members += cycle
             lengths.append(len(cycle))
     return Rotation(members, lengths)

@@ -217,7 +217,15 @@ class _Binder(Arithmetic):
         if self.settings.checked or code.options.debug:
             self.emit("status", "b1", returned, *self._status(Site(str(code), step.line, code)))
         grid, block = (config.grid, config.block) if step.specialize else (None, None)
-        return Form(code, tuple(self.instructions), tuple(self.kinds), grid, block, batched)
+        return Form(
+            code,
+            tuple(self.instructions),
+            tuple(self.kinds),
+            grid,
+            block,
+            batched,
+            checked=self.settings.checked,
+        )
 
     def _whole_word(self, value: Any) -> Word:
         if not isinstance(value, Expr):

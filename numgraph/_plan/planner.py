@@ -16,6 +16,7 @@ from numgraph._graph.arrays import Array, Storage, overlap
 from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in, sorted_items, walk
 from numgraph._graph.expr import Expr, Origin, constant, substituted
 from numgraph._graph.rotation import Rotation
+from numgraph._graph.spans import SpanIndex
 from numgraph._plan import memory
 from numgraph._plan.binding import bind
 from numgraph._plan.emitter import TRUE, Emitter, checked, load
@@ -44,6 +45,9 @@ class Planner:
         self.written: dict[Any, dict[Any, Array]] = defaultdict(dict)
         for array in (rename(array) for array, written in arrays_in(*body.items) if written):
             self.written[array.storage.space][array.key] = array
+        self._writes: SpanIndex[Array] = SpanIndex()
+        for array in (array for arrays in self.written.values() for array in arrays.values()):
+            self._writes.add(array, array)
         self._unseen_writes = any(item.op.barrier and not item.op.top_level for item in walk(*body.items))
         self._used = origins_in(*body.items)
         self.out = Emitter(settings, set(self.written))
@@ -166,8 +170,7 @@ class Planner:
         self.out.add_op(Plain(op), op)
 
     def _may_change(self, array: Array) -> bool:
-        writes = self.written.get(array.storage.space, {}).values()
-        return self._unseen_writes or any(overlap(array, other) for other in writes)
+        return self._unseen_writes or any(overlap(array, other) for other in self._writes.near(array))
 
     def _read(self, op: ops.Read) -> None:
         origin = op.element.data

@@ -171,7 +171,9 @@ class Block:
             self.steps.append(step)
         position, touched = len(self.steps) - 1, set(touched)
         self.touched |= touched
-        before = (self._tracker.add(position, touched, barrier).keys() - self.ignore) | self.follow
+        # A step that has lost edges cannot stand for those before it.
+        found = self._tracker.add(position, touched, barrier, sparing=not self.ignore)
+        before = (found.keys() - self.ignore) | self.follow
         before = (before | set(step.after)) - {position}
         # CUDA runs a plain chain fastest, so edges that another implies are left out.
         implied = {earlier for n in before for earlier in self.steps[n].after} if len(before) > 1 else set()
@@ -222,7 +224,14 @@ class Program:
 CELL_BYTES, CELL_FAULT = 32, 16
 
 
-def stride_of(storage: Storage) -> int:
-    """Return the distance from one point's copy of `storage` to the next."""
-    unit = 256 if storage.nbytes > 2048 else 16
+#: CUDA rounds allocations up to this. So under Numba a kernel that writes a little too far does no harm.
+_ALLOCATION_UNIT = 512
+
+
+def stride_of(storage: Storage, padding: bool = True) -> int:
+    """Return the distance from one point's copy of `storage` to the next, or to what follows it."""
+    if padding and (storage.padded or storage.kind == "allocated"):
+        unit = _ALLOCATION_UNIT
+    else:
+        unit = 256 if storage.nbytes > 2048 else 16
     return -(-max(storage.nbytes, 1) // unit) * unit

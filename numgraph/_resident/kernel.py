@@ -160,7 +160,7 @@ class Writer:
     def _call(self, step: Entry, thread: Value, fragile: bool = False) -> Value:
         if step.form not in self._functions:
             self._functions[step.form] = f"ng_step{len(self._functions)}"
-            write_thread(self.module, self._functions[step.form], step.form, checked=not self.on_gpu)
+            write_thread(self.module, self._functions[step.form], step.form)
         words = [self._value(step, n, *pair) for n, pair in enumerate(zip(step.form.words, step.words))]
         if fragile:
             words = [self._disguised(word) for word in words]

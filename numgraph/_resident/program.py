@@ -44,9 +44,11 @@ class Candidate(NamedTuple):
         return any(traits_of(step, self.fit.holds).loops for step in launches)
 
 
-def candidate(body: Body, users: Collection[Code], pinned: Collection[Storage], device: Device) -> Candidate:
+def candidate(
+    body: Body, users: Collection[Code], pinned: Collection[Storage], device: Device, checked: bool
+) -> Candidate:
     """Plan a `body` whose launches have passed `check_unplanned` for one block, or raise `Unfit`."""
-    single = plan(body, Settings(checked=device.ordinal is None, unroll=_UNROLL))
+    single = plan(body, Settings(checked=checked, unroll=_UNROLL))
     if any(
         launch_threads(step.config) > _MOST_LAUNCHED for step in single.block.walk() if isinstance(step, Call)
     ):
@@ -106,7 +108,15 @@ def resident_program(chosen: Candidate, swept: frozenset[str], device: Device) -
     entry.emit("call", "i4", *(argument(kind, value) for kind, value in writer.parameters.values()))
     storages += [column for _, column in program.columns.values()]
     step = Call(Launch(code, config, (), Given()), None, True, Line("<resident sweep>", 0))
-    step.form = Form(code, tuple(entry.instructions), tuple(kinds), config.grid, config.block, batched=True)
+    step.form = Form(
+        code,
+        tuple(entry.instructions),
+        tuple(kinds),
+        config.grid,
+        config.block,
+        batched=True,
+        checked=single.settings.checked,
+    )
     step.words = tuple(words)
     block.add(step)
     return program

@@ -34,6 +34,9 @@ class Stream(Protocol):
     def follow(self, arrays: Iterable[Any]) -> None:
         """Wait for the default stream, and for the streams that these device arrays name."""
 
+    def lead(self) -> None:
+        """Make later work on the default stream wait for what is on this one now."""
+
     def synchronize(self) -> None: ...
     def abandon(self, must_end: bool) -> None:
         """Make it safe for the process to exit."""
@@ -76,6 +79,7 @@ class Device(Protocol):
         """Return host bytes that streams can reach without waiting."""
 
     def free_bytes(self) -> int: ...
+    def total_bytes(self) -> int: ...
     def stream(self) -> Stream: ...
     def check_reach(self, address: int, what: str) -> None:
         """Refuse the caller's device memory if this device cannot use it."""

@@ -17,12 +17,13 @@ from numgraph._graph import make
 from numgraph._graph.arrays import Array
 from numgraph._graph.blueprint import Blueprint, Item, assemble, map_items, sorted_items, walk
 from numgraph._graph.expr import Expr
-from numgraph._graph.foreign import as_array, host_copy
+from numgraph._graph.foreign import as_array, host_copy, require_array
 from numgraph._graph.graph import Graph
 from numgraph._graph.nodes import Node
 from numgraph._plan.steps import Settings
-from numgraph._run import callbacks, takeover
+from numgraph._run import callbacks, takeover, turns
 from numgraph._run.device import open_device
+from numgraph._run.rebinding import Bindings
 from numgraph._run.state import State
 from numgraph._run.tracing import traced
 from numgraph._run.values import defaults, read_values
@@ -50,7 +51,8 @@ class Executable:
     """A graph that is ready to run, with its own arrays and parameter values.
 
     `Graph.instantiate` makes it. Later edits of the graph do not reach it, unless `update` is asked to
-    take them over. Use it in a `with` block, or call `close`, to release its memory at a known time.
+    take them over. It has one state, so each thread that runs by itself needs its own. Use it in a `with`
+    block, or call `close`, to release its memory at a known time.
 
     Attributes
     ----------
@@ -68,6 +70,7 @@ class Executable:
         tuning: Any = None,
         specialize: bool = True,
         device_launch: bool = False,
+        checks: bool = False,
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"graph must be an ng.Graph, not {check.shown(graph)}")
@@ -78,16 +81,18 @@ class Executable:
             check.flag(specialize, "specialize"),
             check.flag(device_launch, "device_launch"),
         )
+        checks = check.flag(checks, "checks")
         callbacks.refuse_inside()
         blueprint, opened = self._blueprint_of(graph), open_device(device)
         self.device, self.device_name = opened.label, opened.name
-        settings = Settings(specialize, checked=opened.ordinal is None)
+        settings = Settings(specialize, checked=checks or opened.ordinal is None)
         if self._tuning is not None:
             self._tuning._warn_if_elsewhere(opened.name)
             settings = self._tuning._settings(settings)
         with traced("numgraph instantiate"):
             self._state: State | None = State(blueprint, opened, settings, device_launch)
         self._set_by_user: set[str] = set()
+        self._bindings, self._turns = Bindings(graph._lend_holders()), turns.Turns()
         self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, callbacks.outside, _drop, self._state)
         self._finalizer.atexit = False
@@ -112,6 +117,8 @@ class Executable:
         The run comes after earlier work on the default stream, and on the streams that bound arrays name.
         """
         with self._open() as state, traced("numgraph run"):
+            self._turns.take(turns.RUN)
+            self._bindings.warn_if_replaced(state.blueprint)
             self._set(state, params)
             state.start(None)
             state.wait()
@@ -119,6 +126,8 @@ class Executable:
     def start(self, stream: Any = None) -> None:
         """Begin a run and return. `stream` may be of Numba, CuPy, PyTorch or cuda.core, or a raw handle."""
         with self._open() as state, traced("numgraph start"):
+            self._turns.take(turns.RUN)
+            self._bindings.warn_if_replaced(state.blueprint)
             state.start(stream)
 
     def synchronize(self) -> None:
@@ -139,6 +148,7 @@ class Executable:
         parameters that were set keep their values. Runs already started are not affected.
         """
         with self._open() as state:
+            self._turns.take(turns.SET)
             if graph is ...:
                 self._set(state, params)
                 return
@@ -147,6 +157,8 @@ class Executable:
                     f"update takes an ng.Graph, or parameters as keywords, not {check.shown(graph)}"
                 )
             blueprint = takeover.carry_over(state.blueprint, self._blueprint_of(graph))
+            same_graph = graph is state.blueprint.graph
+            blueprint = self._bindings.applied(blueprint) if same_graph else blueprint
             changes = read_values(blueprint.params, params)
             kept = {name: state.values[name] for name in self._set_by_user & state.values.keys()}
             owned = state.machine.owned
@@ -162,8 +174,22 @@ class Executable:
                 for new in heirs:
                     del owned[new]
                 raise
+            if not same_graph:
+                self._bindings = Bindings(graph._lend_holders())
             state.set(changes)
             self._set_by_user.update(params)
+
+    def rebind(self, old: Any, new: Any) -> None:
+        """Use another array of the caller's in the place of a bound one, which may be given by its name.
+
+        It must have the same shape, dtype and strides. Views of the old array become views of the new one.
+        Nothing is copied, and neither the graph nor a run that has started is affected.
+        """
+        with self._open() as state:
+            self._turns.take(turns.PREPARE)
+            pair = self._array(state, old), require_array(new, "new")
+            state.load(self._bindings.rebound(state.blueprint, *pair), state.values)
+            self._bindings.note(*pair)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -189,12 +215,14 @@ class Executable:
             and storage.graph not in state.blueprint.graphs
         ):
             raise ValueError(f"{array} belongs to another graph")
-        return array
+        # What g.bind returned stands for whichever array is bound in its place.
+        return self._bindings.moved(array) if array is which else array
 
     def read(self, array_or_name: Any) -> np.ndarray:
         """Wait, and return a NumPy copy of an array."""
         with self._open() as state:
             array = self._array(state, array_or_name)
+            self._turns.take(turns.READ)
             state.wait()
             return state.read(array)
 
@@ -208,6 +236,7 @@ class Executable:
             contents = make.converted(data if listed else host_copy(data, "data"), array.dtype, "data")
             if contents.ndim and contents.shape != array.shape:
                 raise ValueError(f"data has shape {contents.shape}, but {array} has {array.shape}")
+            self._turns.take(turns.PREPARE)
             state.wait()
             state.write(array, contents)
 
@@ -222,13 +251,18 @@ class Executable:
                 raise ValueError(
                     f"{array} is the caller's NumPy array, which needs no view; or use g.array(data)"
                 )
+            self._turns.take(turns.READ)
             state.wait()
             address, owner = state.locate(array)
             return View(array, address, state.device.ordinal, owner, state.machine.stream.synchronize)
 
     def reset(self) -> None:
-        """Give the arrays their first contents again. Parameters keep their values."""
+        """Give the graph's own arrays their first contents again. Parameters keep their values.
+
+        It is refused if the graph writes an array of the caller's, of which it keeps no copy.
+        """
         with self._open() as state:
+            self._turns.take(turns.PREPARE)
             state.reset()
 
     def profile(self) -> pandas.DataFrame:
@@ -272,6 +306,7 @@ class Executable:
         with self._lock:
             state, self._state = self._state, None
             self._finalizer.detach()
+            self._bindings = Bindings(None)
             if state is not None:
                 state.wait()
 
@@ -316,7 +351,14 @@ class ExecutableNode:
 
         It may compile or instantiate again. State, addresses and views survive.
         """
-        self._change(lambda item: item._replace(op=self._node._checked(make.updated(item.op, changes))))
+
+        def edit(item: Item) -> Item:
+            op = self._node._checked(make.updated(item.op, changes))
+            # A launch is made again from the arguments that it was first given.
+            kept = op.kind == "kernel" and "args" not in changes
+            return item._replace(op=op.map(self._executable._bindings.moved) if kept else op)
+
+        self._change(edit)
 
     @property
     def enabled(self) -> bool:

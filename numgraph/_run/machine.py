@@ -9,10 +9,12 @@ from collections.abc import Collection, Mapping, MutableMapping
 import numpy as np
 
 from numgraph._compile.faults import STATUS
+from numgraph._errors import OutOfMemoryError
+from numgraph._graph import ops
 from numgraph._graph.arrays import Storage
 from numgraph._graph.random import seeded_states
 from numgraph._plan import host
-from numgraph._plan.steps import Host, Program, stride_of
+from numgraph._plan.steps import Host, Plain, Program, stride_of
 from numgraph._run.device import Device, Memory, Runner, check_launches
 from numgraph._run.faults import exception_for
 from numgraph._run.placement import Placement
@@ -83,6 +85,8 @@ class Machine:
         owned = {s: self.memory_of(s, values) for s in program.storages if s.kind == "owned"}
         # Allocation nodes serve one point on a GPU. Elsewhere their memory is set aside beforehand.
         by_nodes = self.device.ordinal is not None and not program.settings.batched
+        if by_nodes:
+            self._check_allocations(program)
         offsets, size = {}, 0
         for storage in program.storages:
             if storage.kind == "scratch" or (storage.kind == "allocated" and not by_nodes):
@@ -103,6 +107,25 @@ class Machine:
             for name in expr.params:
                 self._users.setdefault(name, []).append(position)
         self.clear_status()
+
+    def _check_allocations(self, program: Program) -> None:
+        """CUDA looks for the memory of an allocation node only when the graph runs."""
+        live: dict[Storage, int] = {}
+        most = 0
+        for op in (step.op for step in program.block.steps if isinstance(step, Plain)):
+            if (
+                isinstance(op, ops.Allocate)
+                and op.memory_type == "device"
+                and op.device in (None, self.device.ordinal)
+            ):
+                live[op.array.storage] = op.array.nbytes
+                most = max(most, sum(live.values()))
+            elif isinstance(op, ops.Free):
+                live.pop(op.array.storage, None)
+        if most and most > self.device.total_bytes():
+            raise OutOfMemoryError(
+                f"{self.device.label} is out of memory: there is no room for the {most:,} bytes of g.allocate"
+            )
 
     def set(self, values: Values, changed: Collection[str], points: int | None = None) -> None:
         """Take up new values of the `changed` parameters, touching only the nodes that use them."""

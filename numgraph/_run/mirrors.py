@@ -37,7 +37,7 @@ class Mirrors:
                 high = max(high, earlier)
             merged.append((space, low, high))
         self.all = [
-            Mirror(space, low, high, Storage(kind, high - low + low % _ALIGNMENT))
+            Mirror(space, low, high, Storage(kind, high - low + low % _ALIGNMENT, padded=True))
             for space, low, high in merged
         ]
         self._starts = [mirror[:2] for mirror in self.all]

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._errors import GraphError
+from numgraph._errors import GraphError, warn
 from numgraph._graph.arrays import Array, Storage, bytes_at, host_buffer, host_view
 from numgraph._graph.blueprint import Blueprint, arrays_in
+from numgraph._graph.random import STATE, leads_to
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Settings
 from numgraph._run import callbacks
@@ -29,6 +30,8 @@ class State:
         #: What an earlier program needs until the run that uses it has ended.
         self._retired: list[Any] = []
         self._error: BaseException | None = None
+        #: The random states that have been written since the last run.
+        self._restored: set[Storage] = set()
         self.load(blueprint, defaults(blueprint.params))
 
     def load(self, blueprint: Blueprint, values: dict[str, np.ndarray]) -> None:
@@ -70,11 +73,27 @@ class State:
         seeded = [
             s for s in machine.owned if s.seeding is not None and changes.keys() & s.seeding[0].params.keys()
         ]
-        states = [first_states(storage, values)[0] for storage in seeded]
+        states = {storage: first_states(storage, values)[0] for storage in seeded}
+        states = {storage: first for storage, first in states.items() if not self._keeps(storage, first)}
         machine.set(values, changes)
         self.values = values
-        for storage, contents in zip(seeded, states):
+        for storage, contents in states.items():
             machine.stream.upload(machine.owned[storage].address, contents)
+            self._restored.discard(storage)
+
+    def _keeps(self, storage: Storage, first: np.ndarray) -> bool:
+        """Whether random states were just written, and belong to the seed whose states begin as `first`."""
+        if storage not in self._restored or not first.size:
+            return False
+        if np.array_equal(first, first_states(storage, self.values)[0]):
+            return True
+        if leads_to(first.view(STATE)[0], self.read(storage.whole)[0]):
+            return True
+        warn(
+            f"the random states that were just written to {storage.whole} do not come from this seed, so "
+            "they are replaced. To keep them, set the seed before sim.write."
+        )
+        return False
 
     def start(self, on: Any) -> None:
         machine = self.machine
@@ -87,6 +106,8 @@ class State:
                 machine.stream.upload(machine.placement.bases[mirror.storage] + mirror.offset, data)
         machine.runner.launch(machine.stream, on)
         self.running = True
+        machine.stream.lead()
+        self._restored.clear()
 
     def _finish(self) -> None:
         """Wait, copy NumPy arrays back, and keep any error for the user's next wait."""
@@ -135,6 +156,8 @@ class State:
         if array.storage.kind == "host":
             host_view(array, array.address)[...] = data
             return
+        if array.storage.seeding is not None:
+            self._restored.add(array.storage)
         address, (low, high) = self.locate(array)[0], array.span
         order: Any = array.layout
         contents = (
@@ -152,6 +175,7 @@ class State:
                 "Restore it with sim.write, or let the graph own it: g.array(data)."
             )
         self.wait()
+        self._restored.clear()
         current: dict[int, Storage] = {}
         for storage, memory in list(self.machine.owned.items()):
             # After an update from another graph, that graph's first contents count.

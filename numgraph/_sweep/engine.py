@@ -14,7 +14,7 @@ from numgraph._compile.faults import STATUS
 from numgraph._errors import DeviceError, OutOfMemoryError
 from numgraph._graph.arrays import Storage
 from numgraph._plan import host
-from numgraph._plan.steps import CELL_BYTES, Call, Program, stride_of
+from numgraph._plan.steps import CELL_BYTES, Call, Program, Settings, stride_of
 from numgraph._run.device import Device
 from numgraph._run.faults import exception_for
 from numgraph._run.machine import Machine, first_states
@@ -113,11 +113,11 @@ class Engine:
         recipe: Recipe,
         device: Device,
         strategy: str,
-        specialize: bool,
+        settings: Settings,
         points: int | None,
         tuned: Tuned = UNTUNED,
     ) -> None:
-        self.choice, program = strategies.choose(strategy, recipe, device, specialize, points, tuned.unroll)
+        self.choice, program = strategies.choose(strategy, recipe, device, settings, points, tuned.unroll)
         #: The entries that hold the user's kernels, each of which is one compile.
         users, resident = recipe.codes, self.choice.strategy == "resident"
         self.forms = {

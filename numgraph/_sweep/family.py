@@ -15,7 +15,7 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import Array, Storage
 from numgraph._graph.blueprint import Body, Item, bodies_of, map_items
 from numgraph._graph.expr import Expr, Param, constant
-from numgraph._sweep.identity import function_identity
+from numgraph._python.fingerprint import fingerprint
 from numgraph._sweep.model import Model
 from numgraph._sweep.recipe import all_bytes
 
@@ -93,12 +93,19 @@ class Member:
     def _value(self, value: Any) -> Any:
         if isinstance(value, Array):
             return self._numbers[value.storage], value.address, value.form
-        if isinstance(value, Expr | Code):
-            return value.key if isinstance(value, Expr) else value.digest
-        if value is None or isinstance(value, int | str | bytes | LaunchConfig):
-            return value
+        if isinstance(value, Expr):
+            return value.key
+        return value if value is None or isinstance(value, int | str | bytes) else self._code(value)
+
+    def _code(self, value: Any) -> Any:
+        """Describe a kernel, a launch configuration, a function or an event."""
+        if isinstance(value, Code | LaunchConfig):
+            return value.digest if isinstance(value, Code) else value
         self._objects.append(id(value))
-        return function_identity(value) if callable(value) else repr(value)
+        if not callable(value):
+            return repr(value)
+        known = fingerprint(value)
+        return known.bytecode, known.values
 
     def _describe(self, body: Body) -> Iterator[Any]:
         places = {item.serial: n for n, item in enumerate(body.items)}

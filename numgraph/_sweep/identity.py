@@ -1,121 +1,135 @@
-"""Tells one Python function from another, in terms that hold from one process to the next."""
+"""The identity of a sweep, and whether a store's is the same."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import inspect
-import itertools
-import sysconfig
-from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_DEPTH = 4
-#: `reach_identity` looks at so many objects at most, and at tables of so many elements.
-_MOST_OBJECTS, _MOST_ELEMENTS = 10**5, 2**24
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+from numgraph._graph.identity import Identity, add_graph, in_words
+from numgraph._python.fingerprint import array_digest, fingerprint
+from numgraph._sweep import format1
+from numgraph._sweep.job import Job, Study
+from numgraph._sweep.model import Model
+
+FORMAT = 2
+ATTRIBUTE = "numgraph_identity"
+_NEW_PATH = "give store= a new path"
 
 
-def _code(code: CodeType) -> Any:
-    constants = [_code(c) if isinstance(c, CodeType) else _value(c, _DEPTH) for c in code.co_consts]
-    return code.co_code, code.co_names, constants
+class Verdict(NamedTuple):
+    """What is left open about a store that was not refused."""
+
+    #: In words: the parts of which only a new computation can tell whether they differ.
+    unknown: str
+    warnings: list[str]
 
 
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for c in code.co_consts if isinstance(c, CodeType) for name in _names(c))]
+def add_model(identity: Identity, model: Model, job: Job, study: Study) -> None:
+    defaults = {name: param.default.tobytes() for name, param in model.params.items()}
+    arrays = {name: model.named[name] for name in (*job.outputs, *study.points.arrays)}
+    add_graph(identity, model.body, defaults, arrays, study.swept)
 
 
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def _values(array: np.ndarray) -> Any:
+    return array.tolist() if array.dtype.kind == "U" else array_digest(array)
 
 
-def _used(function: FunctionType) -> list[Any]:
-    scope = function.__globals__
-    used = [scope[name] for name in _names(function.__code__) if name in scope]
-    used += [_contents(cell) for cell in function.__closure__ or ()]
-    return [*used, function.__defaults__, tuple((function.__kwdefaults__ or {}).items())]
+def identify(job: Job, study: Study, device: str) -> Identity:
+    identity, points = Identity(), study.points
+    identity.add("points", points.dims, points.shape)
+    for name, values in (
+        *points.labelling().items(),
+        *((name, points.values[name]) for name in points.arrays),
+    ):
+        identity.add("points", name, _values(values))
+    # A model function can read anything, so only the graphs that it builds tell whether it has changed.
+    for model in study.models(job):
+        add_model(identity, model, job, study)
+    identity.add("outputs", sorted(job.outputs))
+    if job.post is not None:
+        identity.add_code("post", fingerprint(job.post))
+    identity.add("device", device.partition(":")[0])
+    identity.add("specialize", job.specialize)
+    return identity
 
 
-def _value(value: Any, depth: int) -> Any:
-    """Describe a value by its contents. A list or a dict may be a log, so only its type counts."""
-    if value is None or isinstance(value, int | float | complex | str | bytes):
-        return repr(value)
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-    if depth and isinstance(value, tuple | frozenset):
-        items = [_value(item, depth - 1) for item in value]
-        return items if isinstance(value, tuple) else sorted(map(repr, items))
-    if depth and isinstance(value, functools.partial):
-        return _value((value.func, value.args, tuple(value.keywords.items())), depth)
-    if depth and isinstance(value, MethodType):
-        return _value(value.__func__, depth), _attributes(value.__self__, depth - 1)
-    if depth and isinstance(value, FunctionType):
-        return _code(value.__code__), [_value(item, depth - 1) for item in _used(value)]
-    if depth and callable(value) and not hasattr(value, "__name__"):
-        return _value(type(value).__call__, depth), _attributes(value, depth - 1)
-    return getattr(value, "__name__", type(value).__name__)
+def another_sweep(path: Path, what: str) -> ValueError:
+    return ValueError(
+        f"the store {path} holds another sweep, which differs in: {what}. "
+        "Give store= a new path, or delete the store."
+    )
 
 
-def _attributes(owner: Any, depth: int) -> Any:
-    return [(name, _value(value, depth)) for name, value in sorted(getattr(owner, "__dict__", {}).items())]
+def _causes(differing: list[str], study: Study) -> list[str]:
+    """Leave out what differs only because the points or the outputs do."""
+    own = [key for key in differing if key in ("points", "outputs", "post", "device", "specialize")]
+    if "points" in own and study.arguments:
+        return own
+    if "points" in own or "outputs" in own:
+        return [key for key in differing if key in own or key == "nodes" or key.startswith("kernel:")]
+    return differing
 
 
-def function_identity(function: Any) -> str:
-    return hashlib.sha256(repr(_value(function, _DEPTH)).encode()).hexdigest()
+def _changed(path: Path, key: str) -> str:
+    user = "post" if key == "post" else in_words([key])
+    return (
+        f"a list, dict, object or file that {user} refers to has changed since the store {path} was begun, "
+        f"and its finished points are not computed again. If the results depend on that, {_NEW_PATH}."
+    )
 
 
-def _inside(value: Any, names: set[str]) -> Iterator[Any]:
-    """Yield what `value` holds. Of attributes, only those that the code seen so far `names` count."""
-    if isinstance(value, FunctionType):
-        if not value.__code__.co_filename.startswith(_LIBRARIES):
-            names.update(_names(value.__code__))
-            yield repr(_code(value.__code__))
-            yield from _used(value)
-    elif isinstance(value, dict):
-        yield from itertools.chain.from_iterable(value.items())
-    elif isinstance(value, list | tuple):
-        yield from value
-    elif isinstance(value, set | frozenset):
-        yield from sorted(repr(_value(item, _DEPTH)) for item in value)
-    elif isinstance(value, slice | range):
-        yield from (value.start, value.stop, value.step)
-    elif isinstance(value, functools.partial):
-        yield from (value.func, value.args, value.keywords)
-    elif isinstance(value, MethodType):
-        yield from (value.__func__, value.__self__)
-    elif type(value).__module__.partition(".")[0] in ("pandas", "xarray") and hasattr(value, "to_numpy"):
-        yield value.to_numpy() if value.size <= _MOST_ELEMENTS else None
-    elif not (isinstance(value, ModuleType) and str(vars(value).get("__file__")).startswith(_LIBRARIES)):
-        for name in ("__call__", "py_func", *sorted(names)):
-            if (found := inspect.getattr_static(value, name, None)) is not None:
-                yield found
+def _unseen(path: Path, what: str) -> str:
+    return (
+        f"there is no telling whether {what} has changed since the store {path} was begun, and its finished "
+        f"points are not computed again. If it has, {_NEW_PATH}."
+    )
 
 
-def _walk(root: Any, names: set[str]) -> str:
-    digest, waiting, seen = hashlib.sha256(), [root], set()
-    for value in waiting:
-        plain = value is None or isinstance(
-            value, int | float | complex | str | bytes | np.ndarray | np.generic
-        )
-        digest.update(repr(_value(value, 0) if plain else type(value).__name__).encode())
-        if not plain and id(value) not in seen:
-            seen.add(id(value))
-            waiting += itertools.islice(_inside(value, names), _MOST_OBJECTS - len(waiting))
-    return digest.hexdigest()[:32]
+class Claim:
+    """A sweep that asks for a store."""
 
+    def __init__(self, job: Job, study: Study, device: str) -> None:
+        self._job, self._study, self._device = job, study, device
+        self.identity = identify(job, study, device)
 
-def reach_identity(function: Any) -> str:
-    """Identify also the contents of the lists, dicts, tables and objects that a function refers to.
+    def check(self, path: Path, attrs: Mapping[str, Any]) -> Verdict:
+        """Refuse a store with these attributes if it holds another sweep."""
+        version = attrs["numgraph_format"]
+        if version == 1 and ATTRIBUTE not in attrs:
+            return self._check_format_1(path, attrs)
+        try:
+            saved = Identity.from_json(attrs[ATTRIBUTE]) if version in (1, FORMAT) else None
+        except (ValueError, TypeError, LookupError, AttributeError):
+            saved = None
+        if saved is None:
+            raise ValueError(
+                f"the store {path} has format {version}, with an identity that this numgraph cannot read. "
+                f"Upgrade numgraph, or {_NEW_PATH}."
+            )
+        differing, unknown, doubtful = self.identity.compare(saved)
+        if differing:
+            raise another_sweep(path, in_words(_causes(differing, self._study)))
+        unseen = [
+            f"{what}, which {in_words([key])} uses,"
+            for key, part in self.identity.parts.items()
+            for what in part.unseen
+        ]
+        warnings = [_changed(path, key) for key in doubtful] + [_unseen(path, what) for what in unseen[:1]]
+        return Verdict(in_words(unknown), warnings)
 
-    These may be logs as well as settings, so a difference is a reason for doubt and no proof.
-    """
-    names: set[str] = set()
-    # Code that is met late may name attributes of an object that was met early.
-    _walk(function, names)
-    return _walk(function, names)
+    def _check_format_1(self, path: Path, attrs: Mapping[str, Any]) -> Verdict:
+        digests, blind = format1.digests(self._job, self._study, self._device)
+        changed = [part for part, digest in digests.items() if attrs.get(f"fingerprint_{part}") != digest]
+        # Another Python changes the first two. The order of the values follows the graph's.
+        open_parts = {"graph", "post", *["values"] * ("graph" in changed)}
+        if certain := [part for part in changed if part not in open_parts]:
+            raise another_sweep(path, "; ".join(format1.MEANINGS[part] for part in certain))
+        if changed:
+            return Verdict("; ".join(format1.MEANINGS[part] for part in changed), [])
+        post = self._job.post
+        if post is not None and attrs.get("numgraph_post_values") != format1.reach_identity(post):
+            return Verdict("", [_changed(path, "post")])
+        return Verdict("", [_unseen(path, what) for what in blind[:1]])

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numgraph import _checks as check
+from numgraph._errors import warn
 from numgraph._sweep.engine import Columns
 from numgraph._sweep.model import Model, detach
 from numgraph._sweep.outcome import Post
 from numgraph._sweep.points import Points
-from numgraph._sweep.result import Schema, dims_of, point_bytes
+from numgraph._sweep.result import Schema, check_room, dims_of, point_bytes
 
 MOST_POINTS_AT_ONCE = 2**16
 
@@ -28,6 +31,9 @@ class Job(NamedTuple):
     device: str | None
     strategy: str
     specialize: bool
+    checks: bool = False
+    #: Whether all results are gathered in memory, and not in a store.
+    in_memory: bool = False
 
 
 def output_names(given: Any) -> tuple[str, ...]:
@@ -84,17 +90,30 @@ class Study:
                 raise TypeError(
                     f"the model needs an axis for its argument: {check.unknown('axis', name, points.axes)}"
                 )
-        #: The graph of the first point. With no points, a model function may have none.
+        points.check_cells(self.arguments)
+        #: The graph of the first point. With no points it is that of the defaults, if the function has them.
         self.first: Model | None = None
-        if points.size or not (self.arguments or any(accepted.values())):
+        if points.size:
             self.first = self._make(job, dict.fromkeys(self.arguments, 0))
-        points.resolve(self.first, accepted)
-
-        self._outline = self._outline_of(job, self.first) if self.first else {}
+        elif not any(accepted.values()):
+            self.first = self._make_default(job)
+        if self.first is None:
+            empty = [name for name, values in points.axes.items() if not len(values)]
+            warn(
+                f"there are no points, so the model is never built and the result lacks "
+                f"{check.listed(job.outputs)}. Give values to "
+                f"{check.listed(empty) if empty else 'the table'}."
+            )
         named = self.first.named if self.first else {}
         outputs = {name: (named[name].shape, named[name].dtype) for name in job.outputs if name in named}
         #: The variables of the result, unless `post` decides them.
         self.schema: Schema = outputs if job.post is None else {}
+        if job.in_memory:
+            # Before the values are converted, which takes long if there are very many.
+            sizes = [len(values) for name, values in points.axes.items() if name not in named]
+            check_room(math.prod(sizes) if points.labels is None else points.size, self.schema)
+        points.resolve(self.first, accepted)
+        self._outline = self._outline_of(job, self.first) if self.first else {}
         #: Bytes that travel to and from the device for each point.
         self.point_bytes = point_bytes(outputs) + sum(named[name].nbytes for name in points.arrays)
         for name, (shape, _) in self.schema.items():
@@ -109,6 +128,12 @@ class Study:
             if name not in model.named:
                 raise ValueError(f"{check.unknown('array', name, model.named)} (an output needs name=)")
         return model
+
+    def _make_default(self, job: Job) -> Model | None:
+        # The defaults are no point of the sweep, so they need not work.
+        with suppress(*[Exception] * bool(self.arguments)):
+            return self._make(job, {})
+        return None
 
     def _outline_of(self, job: Job, model: Model) -> dict[str, str]:
         """Describe the axes and outputs, on which all graphs of a model function must agree."""
@@ -136,6 +161,12 @@ class Study:
                     f"but {found} with {values}.{advice}"
                 )
         return model
+
+    def models(self, job: Job) -> Iterator[Model]:
+        """Build the model for each distinct value of the arguments."""
+        size = self.points.size if self.arguments else min(self.points.size, 1)
+        for span in pieces([range(size)], MOST_POINTS_AT_ONCE):
+            yield from (self.build(job, positions) for positions in self.combinations(span)[0])
 
     def combinations(self, span: range) -> tuple[list[dict[str, int]], np.ndarray]:
         """Return the distinct values of the arguments among some points, and which of them each point has."""

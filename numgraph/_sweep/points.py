@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
+import pickle
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,34 +15,10 @@ from numgraph import _checks as check
 from numgraph._errors import warn
 from numgraph._graph.arrays import Array
 from numgraph._graph.expr import Param
-from numgraph._graph.foreign import as_array, host_copy
+from numgraph._graph.foreign import host_copy
 from numgraph._graph.make import converted
 from numgraph._sweep.model import Model
-
-MAX_POINTS = 10**9
-_FORMS = "a dict of sequences, a DataFrame, a structured array or a list of dicts"
-
-
-def _entries(value: Any, name: str) -> Any:
-    """Read one entry of a dict of points as a sequence. A single value is a sequence of one."""
-    if isinstance(value, set | frozenset | Mapping):
-        raise TypeError(f"axis {name!r} must be a sequence, whose order is known, not {check.shown(value)}")
-    if isinstance(value, range) and len(value) > MAX_POINTS:
-        raise ValueError(
-            f"axis {name!r} has {len(value):,} values; a sweep has at most {MAX_POINTS:,} points"
-        )
-    if isinstance(value, range):
-        return np.arange(value.start, value.stop, value.step)
-    if isinstance(value, np.ma.MaskedArray):
-        return value.tolist()
-    if isinstance(value, np.ndarray):
-        return np.atleast_1d(
-            np.asarray(value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None)
-        )
-    if hasattr(value, "to_numpy") or as_array(value) is not None:
-        value = value.to_numpy() if hasattr(value, "to_numpy") else host_copy(value, f"axis {name!r}")
-        return value if value.ndim else value.reshape(1)
-    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str | bytes) else [value]
+from numgraph._sweep.tables import MAX_POINTS, as_numbers, read_points, unknown_axis
 
 
 def _is_empty(value: Any) -> bool:
@@ -55,38 +32,61 @@ def _labels(values: Any) -> np.ndarray:
         numbers = np.array(list(values))
         if not numbers.dtype.hasobject:
             return numbers
+    return _texts(values)
+
+
+def _texts(values: Any) -> np.ndarray:
     # An address would differ in the process that resumes a store.
     return np.array([re.sub(r" at 0x\w+", "", getattr(v, "__name__", None) or str(v)) for v in values], str)
+
+
+def _told_apart(labels: np.ndarray, values: Any) -> np.ndarray:
+    """Number the labels that stand for several values, as those of two lambdas or of 1 and "1" would."""
+    if len(np.unique(labels)) == len(labels) or (
+        isinstance(values, np.ndarray) and values.dtype.kind != "O" and values.ndim == 1
+    ):
+        return labels
+    meanings: dict[Any, dict[Any, int]] = {}
+    numbers = []
+    for label, value in zip(labels.tolist(), values):
+        known = meanings.setdefault(label, {})
+        numbers.append(known.setdefault(_meaning(value, labels.dtype.kind == "U"), len(known) + 1))
+    if max(numbers) == 1:
+        return labels
+    if labels.dtype.kind != "U":
+        return _told_apart(_texts(values), values)
+    several = [len(meanings[label]) > 1 for label in labels.tolist()]
+    return np.array([f"{label} #{n}" if twin else label for label, n, twin in zip(labels, numbers, several)])
+
+
+def _meaning(value: Any, typed: bool) -> Any:
+    """Return what is equal for equal values. Only with `typed` do 1, 1.0 and True differ."""
+    if isinstance(value, int | float | complex | str | np.generic):
+        number = value.item() if isinstance(value, np.generic) else value
+        return (type(number), repr(number)) if typed or number != number else number
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return id(value)
+
+
+def _index_labels(index: Any) -> np.ndarray:
+    labels = np.arange(len(index)) if isinstance(index, range) else np.asarray(index)
+    return labels if labels.dtype.kind in "biufmM" else np.array([str(label) for label in index], str)
 
 
 class Points:
     """The values of each axis, and which of them each point takes. Points are numbered in C order."""
 
     def __init__(self, given: Any) -> None:
-        #: Row labels of a table; `None` for a grid, which has every combination.
-        self.labels: Any = None
-        if isinstance(given, Mapping):
-            self.axes = {check.text(name, "an axis's name"): _entries(v, name) for name, v in given.items()}
-        elif hasattr(given, "columns") and hasattr(given, "iloc"):
-            if not given.columns.is_unique:
-                raise ValueError(f"column {given.columns[given.columns.duplicated()][0]!r} appears twice")
-            self.axes = {
-                check.text(name, "a column's name"): given[name].to_numpy() for name in given.columns
-            }
-            self.labels = given.index
-        elif isinstance(given, np.ndarray) and given.dtype.names and given.ndim <= 1:
-            self.axes = {name: _entries(np.atleast_1d(given)[name], name) for name in given.dtype.names}
-            self.labels = range(given.size)
-        elif isinstance(given, list | tuple) and all(isinstance(row, Mapping) for row in given):
-            names = dict.fromkeys(check.text(name, "an axis's name") for row in given for name in row)
-            self.axes = {name: [row.get(name) for row in given] for name in names}
-            self.labels = range(len(given))
-        else:
-            raise TypeError(f"points must be {_FORMS}, not {check.shown(given)}")
+        #: `labels` are those of a table's rows; `None` for a grid, which has every combination.
+        self.axes, self.labels = read_points(given)
         #: The values as the device takes them, and as the result shows them. `resolve` fills these in.
         self.values: dict[str, Any] = {}
         self.shown: dict[str, np.ndarray] = {}
         self.arrays: list[str] = []
+        #: For each axis whose labels had to be numbered: the labels without their numbers.
+        self._unnumbered: dict[str, np.ndarray] = {}
         #: Of a part: its first point, and the positions that `positions` returns.
         self._part: tuple[int, dict[str, np.ndarray]] | None = None
         if self.size > MAX_POINTS:
@@ -95,8 +95,11 @@ class Points:
             raise ValueError(
                 "an axis cannot be named 'status', nor a column 'point': the dataset needs these names"
             )
-        for name, values in self.axes.items():
-            self._refuse_empty_cells(name, values)
+
+    def check_cells(self, arguments: Collection[str]) -> None:
+        """Refuse what the model function should not even be called with."""
+        for name in arguments if self.labels is not None else ():
+            self._refuse_empty_cells(name, self.axes[name])
 
     def _cell(self, name: str, position: int) -> str:
         if self.labels is None:
@@ -117,17 +120,26 @@ class Points:
 
     def resolve(self, model: Model | None, arguments: Collection[str]) -> None:
         """Check every axis against the model, and convert its values. No points may mean no model."""
+        known = [*arguments, *(model.params if model else ()), *(model.named if model else ())]
+        for name in self.axes:
+            if model is not None and name not in known:
+                raise ValueError(unknown_axis(name, self.axes[name], known, self.labels is not None))
         for name, values in self.axes.items():
+            if isinstance(values, range):
+                values = self.axes[name] = np.arange(values.start, values.stop, values.step)
             if name in arguments or model is None:
-                self.values[name], self.shown[name] = values, _labels(values)
-            elif name in model.params:
+                labels = _labels(values)
+                self.values[name], self.shown[name] = values, _told_apart(labels, values)
+                if self.shown[name] is not labels:
+                    self._unnumbered[name] = labels
+                continue
+            self._refuse_empty_cells(name, values)
+            values = as_numbers(name, values)
+            if name in model.params:
                 self._resolve_parameter(model.params[name], values)
-            elif name in model.named:
+            else:
                 self.values[name] = self._first_contents(name, model.named[name], values)
                 self.arrays.append(name)
-            else:
-                known = [*arguments, *model.params, *model.named]
-                raise ValueError(check.unknown("parameter, array or argument of the model", name, known))
         self.refuse_twin_dims(self.dims)
         for name in getattr(self.labels, "names", ()):
             if name not in self.axes and name in (*arguments, *(model.params if model else ())):
@@ -162,7 +174,8 @@ class Points:
             exact.copy(),
             (exact if param.dtype.kind in "biu" else given).copy(),
         )
-        if given.dtype != exact.dtype and (lost := len(np.unique(given)) - len(np.unique(exact))):
+        rounds = given.dtype != exact.dtype and param.dtype.kind in "fc"
+        if rounds and (lost := len(np.unique(given)) - len(np.unique(exact))):
             message = (
                 f"{lost} distinct values of {name!r} round to the same {param.dtype} as another one does"
             )
@@ -191,12 +204,26 @@ class Points:
                     float(value)
                 except ValueError:
                     cell = self._cell(name, position)
-                    raise TypeError(f"{cell} must be a number, not the text {str(value)!r}") from None
+                    hint = " If the comma is a decimal mark, read the file with decimal=','." * bool(
+                        re.fullmatch(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*", value)
+                    )
+                    raise TypeError(f"{cell} must be a number, not the text {str(value)!r}.{hint}") from None
+        for position, value in enumerate(values):
+            if isinstance(value, str):
+                raise TypeError(
+                    f"{self._cell(name, position)} must be a number, but {str(value)!r} is text. Convert it: "
+                    "with float(), with pd.to_numeric, or by reading the file with pd.read_csv."
+                )
 
     def _one(self, param: Param, value: Any, position: int) -> Any:
         cell = self._cell(param.name, position)
         if _is_empty(value):
             raise ValueError(f"{cell} is empty")
+        if param.dtype == np.int64 and isinstance(value, int | np.integer) and 2**63 <= value < 2**64:
+            raise ValueError(
+                f"{cell} is {value}, which {param.dtype} cannot hold. For a seed of 64 bits, declare the "
+                f"parameter unsigned: g.param({param.name!r}, np.uint64(0))."
+            )
         result = converted(value, param.dtype, cell)
         if result.ndim:
             raise ValueError(f"{cell} must be one number, not {check.shown(value)}")
@@ -230,7 +257,7 @@ class Points:
     def shape(self) -> tuple[int, ...]:
         if self.labels is not None:
             return (len(self.labels),)
-        return tuple(len(self.values.get(name, given)) for name, given in self.axes.items())
+        return tuple(map(len, (self.axes | self.values).values()))
 
     @property
     def size(self) -> int:
@@ -258,13 +285,21 @@ class Points:
         part.axes = part.values
         return part
 
-    def coords(self) -> dict[str, tuple[str, np.ndarray]]:
-        if self.labels is None:
-            values = {
-                self._dim(name): self.shown.get(name, np.arange(n)) for name, n in zip(self.axes, self.shape)
-            }
-            return {dim: (dim, axis) for dim, axis in values.items()}
-        labels = np.arange(len(self.labels)) if isinstance(self.labels, range) else np.asarray(self.labels)
-        if labels.dtype.kind not in "biufmM":
-            labels = np.array([str(label) for label in self.labels], str)
-        return {name: ("point", values) for name, values in ({"point": labels} | self.shown).items()}
+    def labelling(self, numbered: bool = True) -> dict[str, np.ndarray]:
+        """Return the coordinates that tell one set of points from another."""
+        shown = self.shown if numbered else self.shown | self._unnumbered
+        if self.labels is not None:
+            return {"point": _index_labels(self.labels)} | shown
+        return {self._dim(name): shown.get(name, np.arange(n)) for name, n in zip(self.axes, self.shape)}
+
+    def is_numbered(self, name: str) -> bool:
+        return name in self._unnumbered
+
+    def coords(self, taken: Collection[str] = ()) -> dict[str, tuple[str, np.ndarray]]:
+        """The levels of a table's index are coordinates too, unless the name is `taken` by a result."""
+        coords = self.labelling()
+        names = getattr(self.labels, "names", ())
+        for level, name in enumerate(names if len(names) > 1 else ()):
+            if isinstance(name, str) and name.isidentifier() and name not in (*coords, *taken, "status"):
+                coords[name] = _index_labels(self.labels.get_level_values(level))
+        return {name: (name if self.labels is None else "point", values) for name, values in coords.items()}

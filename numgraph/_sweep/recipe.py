@@ -51,7 +51,9 @@ class Recipe:
             *(a.storage for a in given.values()),
         ]
         #: Each point's own copy of what is written or swept. All points share the rest.
-        self.working = {s: Storage("scratch", s.nbytes) for s in (*changing, *seeded) if s.kind == "owned"}
+        self.working = {
+            s: Storage("scratch", s.nbytes, padded=True) for s in (*changing, *seeded) if s.kind == "owned"
+        }
         #: Where the host puts each point's random states, and its first contents of `given`.
         self.seeded = {storage: Storage("scratch", storage.nbytes) for storage in seeded}
         self.inputs = {name: new_array("scratch", array.shape, array.dtype) for name, array in given.items()}

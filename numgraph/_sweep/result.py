@@ -45,6 +45,15 @@ def other_names(returned: Iterable[str], earlier: Iterable[str]) -> ValueError:
     return ValueError(f"post returned {list(returned)}, but {list(earlier)} for another point")
 
 
+def check_room(points: int, schema: Schema) -> None:
+    nbytes = points * point_bytes(schema)
+    if nbytes > 2**27 and nbytes > (room := open_device("cpu").free_bytes()):
+        raise OutOfMemoryError(
+            f"the result would take {nbytes / 2**30:,.1f} GiB, and {room / 2**30:,.1f} GiB of memory are "
+            "free. Write it to disk with store=, or keep less of each point with post=."
+        )
+
+
 class Rows:
     """The results of a range of points."""
 
@@ -56,13 +65,7 @@ class Rows:
         self.missing = len(span)
 
     def _declare(self, schema: Schema) -> None:
-        nbytes = len(self.span) * point_bytes(schema)
-        if nbytes > 2**27 and nbytes > (room := open_device("cpu").free_bytes()):
-            raise OutOfMemoryError(
-                f"the result would take {nbytes / 2**30:,.1f} GiB, "
-                f"and {room / 2**30:,.1f} GiB of memory are free. "
-                "Write it to disk with store=, or keep less of each point with post=."
-            )
+        check_room(len(self.span), schema)
         self.variables |= {
             name: np.empty((len(self.span), *shape), dtype) for name, (shape, dtype) in schema.items()
         }
@@ -113,7 +116,7 @@ def dataset(rows: Rows, points: Points, attrs: Mapping[str, Any]) -> xarray.Data
         for name, values in rows.complete().variables.items()
     }
     variables["status"] = points.dims, rows.status.reshape(points.shape), STATUS_ATTRS
-    coords = points.coords()
+    coords = points.coords(variables)
     if all(values.dtype.kind in "iuf" and values.itemsize >= 4 for _, values in coords.values()):
         # It leans on a private constructor, so any other xarray gets the public one.
         with suppress(AttributeError, TypeError):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from numgraph._graph.arrays import Array
+from numgraph._plan.steps import Settings
 from numgraph._run.device import open_device
 from numgraph._sweep.engine import UNTUNED, Batch, Columns, Engine
 from numgraph._sweep.family import Family, Member
@@ -96,9 +97,8 @@ class Solver:
         params = [name for name in study.swept if name not in arrays]
         recipe = Recipe(model, self.job.outputs, [*swept, *params], given | arrays)
         tuned = study.tuned if isinstance(study, TunedStudy) else UNTUNED
-        engine = self._engines[key] = Engine(
-            recipe, self.device, self.job.strategy, self.job.specialize, size, tuned
-        )
+        settings = Settings(self.job.specialize, checked=self.job.checks or self.device.ordinal is None)
+        engine = self._engines[key] = Engine(recipe, self.device, self.job.strategy, settings, size, tuned)
         report.compiles += len(engine.forms - self._forms)
         self._forms |= engine.forms
 

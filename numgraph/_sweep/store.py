@@ -7,14 +7,11 @@ whatever moment the process dies, a point that is not pending has all of its dat
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
 import os
 import shutil
-import uuid
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,21 +19,19 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
+from numgraph._sweep import damage
 from numgraph._sweep.chunks import Chunks
 from numgraph._sweep.extras import require
-from numgraph._sweep.fingerprint import MEANINGS
-from numgraph._sweep.identity import reach_identity
+from numgraph._sweep.identity import ATTRIBUTE, FORMAT, Claim, Verdict
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Study
-from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Post, Status, any_result, blank
+from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
 from numgraph._sweep.result import Rows, Schema, dims_of, other_names, point_bytes, schema_of
 
 if TYPE_CHECKING:
     import xarray
 
-FORMAT = 1
 #: A chunk is the work that an interruption can lose, so even small results are cut into this many.
 _LEAST_CHUNKS, _MOST_CHUNK_BYTES = 32, 2**23
-_POST_VALUES = "numgraph_post_values"
 _BOOL, _BYTE = np.dtype(bool), np.dtype(np.int8)
 
 
@@ -74,78 +69,127 @@ def _consolidate(path: Path) -> None:
 class Store:
     """Nothing is written until there are results, and nothing at all to a store that is refused."""
 
-    def __init__(self, path: Path, study: Study, fingerprint: Mapping[str, str], post: Post | None) -> None:
+    def __init__(self, path: Path, study: Study, claim: Claim) -> None:
         self.path, self._points, self._schema = path, study.points, study.schema
         self._point_bytes = study.point_bytes
-        self._identity = {f"fingerprint_{part}": digest for part, digest in fingerprint.items()}
-        self._post_values = {} if post is None else {_POST_VALUES: reach_identity(post)}
+        self._claim, self.verdict = claim, Verdict("", [])
         self._group: Any = None
         self._arrays: dict[str, Any] = {}
         self._filling: dict[int, Rows] = {}
         self._lock: int | None = None
         self._finished = False
+        #: The numbers of the chunks that have lost a file, or part of one.
+        self._damaged: list[int] = []
         _check_schema(study.schema)
         for name in study.points.axes:
             _check_name(name)
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             self._check()
             self._open()
+            self._damaged = self._find_damage()
         else:
+            damage.remove_drafts(path)
             path.parent.mkdir(parents=True, exist_ok=True)
 
     def _check(self) -> None:
         try:
             root = json.loads((self.path / "zarr.json").read_bytes())
             attrs = root["attributes"]
-            version = attrs["numgraph_format"]
+            attrs["numgraph_format"]
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             raise ValueError(
                 f"{self.path} exists and is not a store of numgraph's. Give store= a new path."
             ) from None
-        if version != FORMAT:
-            raise ValueError(
-                f"the store {self.path} has format {version}, and this numgraph knows only format {FORMAT}. "
-                "Upgrade numgraph, or give store= a new path."
-            )
-        changed = [key for key, digest in self._identity.items() if attrs.get(key) != digest]
-        if changed:
-            what = "; ".join(MEANINGS[key.removeprefix("fingerprint_")] for key in changed)
-            raise ValueError(
-                f"the store {self.path} holds another sweep, which differs in: {what}. "
-                "Give store= a new path, or delete the store."
-            )
+        self.verdict = self._claim.check(self.path, attrs)
         self._finished = "finished" in attrs and bool(root.get("consolidated_metadata"))
 
     def _open(self) -> None:
         import zarr
 
-        self._lock = os.open(self.path, os.O_RDONLY)
         try:
-            # Some network file systems have no locks; a sweep goes ahead there.
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = damage.lock(self.path)
         except BlockingIOError:
-            self.close()
             raise ValueError(f"another sweep is writing to the store {self.path}") from None
-        except OSError:
-            pass
         try:
             self._group = zarr.open_group(self.path, mode="r+", use_consolidated=False)
             self._status = self._group["status"]
             self._chunks = Chunks(self._points.shape, self._status.chunks)
             self._read_variables()
-            self._warn_if_post_differs()
-        except BaseException:
+            for name in self._points.labelling():
+                self._group[name]
+        except BaseException as error:
             self.close()
+            if isinstance(error, KeyError | json.JSONDecodeError):
+                raise ValueError(
+                    f"the store {self.path} is damaged: the zarr.json of an array is lost or cut short "
+                    f"({error}). Copy the store again, or give store= a new path."
+                ) from None
             raise
 
-    def _warn_if_post_differs(self) -> None:
-        if any(self._group.attrs.get(key, digest) != digest for key, digest in self._post_values.items()):
-            message = (
-                f"a list, dict or object that post refers to has changed since the store {self.path} was "
-                "begun, and its finished points are not computed again. If post's results depend on that, "
-                "give store= a new path."
+    def _find_damage(self) -> list[int]:
+        """Zarr reads a lost chunk as the fill value, which the status would pass off as a result."""
+        if not self._points.size:
+            return []
+        arrays = [array for array in self._arrays.values() if array.size]
+        files = [damage.chunk_files(self.path, array, self._chunks) for array in (self._status, *arrays)]
+        damaged = []
+        for number, (status, *variables) in enumerate(zip(*files)):
+            if not damage.is_whole(status, self._status):
+                lost = status.exists() or self._finished
+            else:
+                # Points can fail, and so finish their chunk, before `post` has named a variable.
+                lost = not all(map(damage.is_whole, variables, arrays)) and any_result(
+                    np.fromfile(status, _BYTE)
+                )
+            damaged += [number] * lost
+        return damaged
+
+    def _read_status(self) -> np.ndarray:
+        """Return the status of all points, with those of damaged chunks pending."""
+        if not self._damaged:
+            return np.ravel(self._status[...])
+        status = np.full(self._points.size, Status.PENDING, _BYTE)
+        for number in set(range(len(self._chunks.edges) - 1)).difference(self._damaged):
+            span = self._chunks.span(number)
+            status[span.start : span.stop] = np.ravel(self._status[self._chunks.box(span)])
+        return status
+
+    def finished_points(self) -> np.ndarray:
+        """Return the points that have a result."""
+        return np.flatnonzero(np.isin(self._read_status(), (Status.OK, Status.NOT_FINITE)))
+
+    def read(self, point: int) -> Outcome:
+        box = self._chunks.box(range(point, point + 1))
+        variables = {
+            name: np.reshape(self._arrays[name][box], (1, *shape)).view(dtype)
+            for name, (shape, dtype) in self._schema.items()
+        }
+        return Outcome(np.array([point]), variables, np.ravel(self._status[box]), None)
+
+    def accept(self, proved: bool) -> None:
+        """Take the store as this sweep's, and mend it. With `proved`, there is no doubt that it is."""
+        if self._group is None:
+            return
+        damage.remove_drafts(self.path)
+        damage.remove_partial_files(self.path)
+        for name, (_, values) in self._points.coords(self._schema).items():
+            # Format 1 did not tell apart the values that share a label.
+            older = self._group.attrs["numgraph_format"] == 1 and self._points.is_numbered(name)
+            if name in self._group and not older and not damage.holds(self._group[name], values):
+                shutil.rmtree(self.path / name / "c", ignore_errors=True)
+                self._group[name][:] = values
+        if self._damaged:
+            count = sum(len(self._chunks.span(number)) for number in self._damaged)
+            warn(
+                f"files of the store {self.path} are lost or cut short, so {count} of its points are "
+                "computed again"
             )
-            warn(message)
+            files = damage.chunk_files(self.path, self._status, self._chunks)
+            for number in self._damaged:
+                files[number].unlink(missing_ok=True)
+            self._damaged, self._finished = [], False
+        if proved and not self._finished and ATTRIBUTE not in self._group.attrs:
+            self._group.attrs[ATTRIBUTE] = self._claim.identity.to_json()
 
     def _read_variables(self) -> None:
         types = json.loads(self._group.attrs["numgraph_variables"])
@@ -158,15 +202,18 @@ class Store:
         """Build the store beside its place and move it there, so that none is ever half made."""
         import zarr
 
-        points, coords = self._points, self._points.coords()
+        points, coords = self._points, self._points.coords(schema)
         most = _MOST_CHUNK_BYTES // (point_bytes(schema) if schema else self._point_bytes)
         most = min(most, -(-points.size // _LEAST_CHUNKS), MOST_POINTS_AT_ONCE)
         self._chunks = Chunks.of_at_most(most, points.shape)
-        attrs = {"numgraph_format": FORMAT, "numgraph_variables": "{}", **self._identity, **self._post_values}
+        attrs = {
+            "numgraph_format": FORMAT,
+            "numgraph_variables": "{}",
+            ATTRIBUTE: self._claim.identity.to_json(),
+        }
         if others := [name for name in coords if name not in points.dims and name.split() == [name]]:
             attrs["coordinates"] = " ".join(others)
-        draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}.partial")
-        try:
+        with damage.draft_of(self.path) as draft:
             group = zarr.create_group(draft, zarr_format=3, attributes=attrs)
             for name, (dim, values) in coords.items():
                 dtype = str if values.dtype.kind == "U" else values.dtype
@@ -186,8 +233,6 @@ class Store:
             self._add_variables(group, schema)
             _consolidate(draft)
             self._install(draft)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
         self._open()
 
     def _install(self, draft: Path) -> None:
@@ -288,13 +333,14 @@ class Store:
                 array.attrs.put({"dtype": "bool"} if self._schema[name][1] == _BOOL else {})
             self._group.attrs.update(attrs)
             _consolidate(self.path)
-        opened = xarray.open_zarr(self.path, chunks=None).set_coords(list(self._points.coords()))
+        opened = xarray.open_zarr(self.path, chunks=None)
+        # A store of format 1 lacks the coordinates of an index's levels.
+        opened = opened.set_coords(
+            [name for name in self._points.coords(self._schema) if name in opened.variables]
+        )
         return opened.assign_attrs(compiles=attrs["compiles"])
 
     def close(self) -> None:
         if self._lock is not None:
-            # A process that was forked meanwhile would otherwise keep the lock.
-            with suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
-            os.close(self._lock)
+            damage.unlock(self._lock)
             self._lock = None

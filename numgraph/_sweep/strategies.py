@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from typing import NamedTuple
@@ -105,18 +106,18 @@ def _require_faster(threads: int, loops: bool, device: Device, points: int) -> N
         raise Unfit(f"{points} points in a block each would leave most of the GPU idle")
 
 
-def _resident(recipe: Recipe, device: Device, specialize: bool, points: int | None) -> Program:
+def _resident(recipe: Recipe, device: Device, settings: Settings, points: int | None) -> Program:
     """Plan the resident program, or raise `Unfit`. With `points`, it must also be the fastest for so many."""
     if points is not None and device.ordinal is None:
         raise Unfit("the CPU has no shared memory to gain from")
-    if not specialize:
+    if not settings.specialize:
         raise Unfit("it always compiles launch dimensions in, and specialize is False")
     pinned = [*recipe.incoming, recipe.results.storage]
     # Planning takes as long as a short sweep runs, so all that can refuse without a plan comes first.
     check_unplanned(recipe.launches, recipe.codes, pinned, device.most_shared)
     if points is not None:
         _require_faster(_largest_launch(recipe), False, device, points)
-    chosen = candidate(recipe.body, recipe.codes, pinned, device)
+    chosen = candidate(recipe.body, recipe.codes, pinned, device, settings.checked)
     if points is not None:
         _require_faster(chosen.fit.threads, chosen.loops, device, points)
     return resident_program(chosen, recipe.swept, device)
@@ -133,7 +134,7 @@ def _unroll(recipe: Recipe, batched: bool, points: int | None) -> int:
 
 
 def choose(
-    wanted: str, recipe: Recipe, device: Device, specialize: bool, points: int | None, unroll: int | None
+    wanted: str, recipe: Recipe, device: Device, settings: Settings, points: int | None, unroll: int | None
 ) -> tuple[Choice, Program]:
     """Plan the strategy that is wanted, or the fastest that is valid. `points` is `None` if it will vary."""
     problem = None if wanted == "update" else _against_batch(recipe, device)
@@ -141,7 +142,7 @@ def choose(
     if wanted in ("auto", "resident") and problem is None:
         try:
             return Choice("resident", ""), _resident(
-                recipe, device, specialize, (points or 1) if wanted == "auto" else None
+                recipe, device, settings, (points or 1) if wanted == "auto" else None
             )
         except Unfit as unfit:
             strategy, reason = "batch", f"not 'resident': {unfit}"
@@ -154,7 +155,7 @@ def choose(
         strategy, reason = "update", f"neither 'resident' nor 'batch': {problem}"
     batched = strategy == "batch"
     unroll = unroll or _unroll(recipe, batched, points)
-    settings = Settings(specialize, device.ordinal is None, recipe.swept if batched else None, unroll=unroll)
+    settings = dataclasses.replace(settings, swept=recipe.swept if batched else None, unroll=unroll)
     return Choice(strategy, reason), plan(recipe.body, settings)
 
 
@@ -175,7 +176,8 @@ def lanes_and_capacity(
         ordered = any(isinstance(item.op, ops.Barrier) for item in walk(*recipe.model.body.items))
         return 1 if ordered else lanes, 1
 
-    state = sum(map(stride_of, recipe.working.values())) or 1
+    # Padding is never touched, and so takes no room in a cache.
+    state = sum(stride_of(storage, padding=False) for storage in recipe.working.values()) or 1
     staged = sum(map(stride_of, (recipe.results.storage, program.status, *recipe.incoming)))
     if not on_gpu:
         capacity = min(device.cache_bytes // state, _MOST_CPU_POINTS)

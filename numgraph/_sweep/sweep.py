@@ -21,11 +21,12 @@ from numgraph._run.executable import ClosedError
 from numgraph._run.tracing import traced
 from numgraph._sweep import result
 from numgraph._sweep.cluster import Cluster
-from numgraph._sweep.fingerprint import fingerprint
+from numgraph._sweep.identity import Claim
 from numgraph._sweep.job import Job, Study, output_names
 from numgraph._sweep.model import detach
 from numgraph._sweep.outcome import Outcome, Status
 from numgraph._sweep.points import Points
+from numgraph._sweep.recheck import recheck
 from numgraph._sweep.solver import Report, Solver
 from numgraph._sweep.store import Store, store_path
 from numgraph._sweep.strategies import STRATEGIES
@@ -75,6 +76,24 @@ def _attributes(study: Study, solver: Solver | Cluster, report: Report, seconds:
     }
 
 
+def _accept(store: Store, study: Study, solver: Solver | Cluster) -> None:
+    """Settle what the store's identity has left open."""
+
+    def compute(span: range) -> Outcome:
+        rows = result.Rows(span, study.schema)
+        # The engines are kept for the points that are missing, so they are not sized for this one.
+        with closing(solver.solve(study, [span], Report(), False)) as outcomes:
+            for outcome in outcomes:
+                rows.put(outcome)
+        return rows.complete()
+
+    unknown, warnings = store.verdict
+    proved = not unknown or recheck(store, unknown, compute)
+    for message in warnings:
+        warn(message)
+    store.accept(proved and not warnings)
+
+
 class Sweep:
     """A sweep that is kept open, to be called with points again and again, as an optimiser does.
 
@@ -100,6 +119,7 @@ class Sweep:
         store: Any = None,
         client: Any = None,
         progress: bool | None = None,
+        checks: bool = False,
     ) -> None:
         if not isinstance(model, Graph) and not callable(model):
             raise TypeError(
@@ -115,6 +135,8 @@ class Sweep:
             None if device is None else check.text(device, "device"),
             check.choice(strategy, "strategy", STRATEGIES),
             check.flag(specialize, "specialize"),
+            check.flag(checks, "checks"),
+            store is None,
         )
         self._adjustment = None if tuning is None else tuning._adjustment()
         if self._adjustment is not None:
@@ -164,7 +186,8 @@ class Sweep:
             if self._store is None:
                 rows = result.Rows(range(size), study.schema)
                 return result.dataset(rows, study.points, fill(rows, [rows.span] if size else []))
-            with closing(Store(self._store, study, fingerprint(job, study, solver.label), job.post)) as store:
+            with closing(Store(self._store, study, Claim(job, study, solver.label))) as store:
+                _accept(store, study, solver)
                 missing, failed = store.progress()
                 if failed:
                     warn(f"{failed} of {size} points failed in an earlier run, and `status` marks them")
@@ -231,6 +254,7 @@ def sweep(
     store: Any = None,
     client: Any = None,
     progress: bool | None = None,
+    checks: bool = False,
 ) -> xarray.Dataset:
     """Run a graph at many points, each from the same first state.
 
@@ -240,7 +264,8 @@ def sweep(
         A function returns a graph, and is called for each value of the axes that its arguments name.
     points : dict, DataFrame, structured array or list of dicts
         A dict of sequences gives every combination, with a dimension for each key. The others give
-        one dimension, `point`, in row order. An axis names a parameter, an argument of the model
+        one dimension, `point`, in row order, as do tables of polars and Arrow, and a Dataset whose
+        variables share one dimension. An axis names a parameter, an argument of the model
         function, or an array, whose first contents it then gives.
     outputs : list of str
         The named arrays to keep.
@@ -261,6 +286,8 @@ def sweep(
         A Dask cluster to compute on.
     progress : bool, optional
         Whether to show a progress bar. By default, only long work does.
+    checks : bool
+        As for `Graph.instantiate`. A point at which an index is out of range gets status 2.
 
     Returns
     -------
@@ -283,5 +310,6 @@ def sweep(
         store=store,
         client=client,
         progress=progress,
+        checks=checks,
     ) as opened:
         return opened._run(points, once=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,9 +10,8 @@ from typing import Any, NamedTuple
 from numgraph._config import LaunchConfig
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array
-from numgraph._graph.blueprint import Body, Item, bodies_of, sorted_items, walk
-from numgraph._graph.expr import Expr
+from numgraph._graph.blueprint import Body, Item, bodies_of, sorted_items
+from numgraph._graph.identity import Identity, add_outline
 
 #: The settings of kernel nodes, in the order in which they are applied, and those of the whole.
 OF_NODES = ("launch", "priority", "cluster_policy", "registers")
@@ -48,24 +46,10 @@ def graph_key(choice: Choice) -> Any:
 
 
 def fingerprint(body: Body) -> str:
-    """Identify a graph by its nodes, code, launches and shapes, but not by contents or scalars."""
-
-    def operand(value: Any) -> Any:
-        if isinstance(value, Array):
-            return value.shape, value.strides, str(value.dtype)
-        if isinstance(value, LaunchConfig):
-            return repr(value)
-        return str(value.dtype) if isinstance(value, Expr) else getattr(value, "digest", None)
-
-    def describe(item: Item) -> Any:
-        op = item.op
-        if isinstance(op, ops.Launch):
-            operands = [operand(value) for _, value, _ in op.parts()]
-        else:
-            operands = [operand(array) for array, _ in op.arrays()]
-        return op.kind, operands, [len(inner.items) for inner in bodies_of(item)]
-
-    return hashlib.sha256(repr(list(map(describe, walk(*body.items)))).encode()).hexdigest()
+    """Return, as JSON, the identity by which a tuning knows its graph."""
+    identity = Identity()
+    add_outline(identity, body)
+    return identity.to_json()
 
 
 def with_bodies(item: Item, bodies: tuple[Body, ...]) -> Item:

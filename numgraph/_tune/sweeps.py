@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from numgraph._compile import cache
 from numgraph._graph.graph import Graph
 from numgraph._run.values import defaults
-from numgraph._sweep.fingerprint import fingerprint as digests
+from numgraph._sweep.family import Member
+from numgraph._sweep.identity import identify
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
 from numgraph._sweep.model import Model, detach
 from numgraph._sweep.points import Points
@@ -91,7 +93,9 @@ class SweepSubject(Subject):
         return study.first
 
     def _identify(self, choice: Choice) -> str:
-        return repr(digests(*self._untuned(self.arguments(choice)), self.device.label))
+        job, study = self._untuned(self.arguments(choice))
+        compiled = (Member(model).structure for model in study.models(job))
+        return cache.key_of(identify(job, study, self.device.label).to_json(), *compiled)
 
     def _graphs(self, arguments: dict[str, Any]) -> dict[str, int]:
         """Return the fingerprints of the sweep's graphs, each with the first point that has it."""

@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numgraph import _checks as check
-from numgraph._errors import refusal, warn
+from numgraph._errors import warn
 from numgraph._graph.blueprint import Body
 from numgraph._plan.steps import Settings
 from numgraph._sweep.model import Model
 from numgraph._tune import report
-from numgraph._tune.choice import Choice, apply, fingerprint, whole
+from numgraph._tune.choice import Choice, apply, whole
+from numgraph._tune.matching import fitting_part, read_graph, written_graph
 from numgraph._tune.study import Adjustment
 from numgraph._tune.trial import Trial, decode, describe, encode, is_plain, with_tuples
 
 if TYPE_CHECKING:
     import pandas
 
-_FORMAT, _VERSION = "numgraph tuning", 1
+_FORMAT, _VERSION = "numgraph tuning", 2
 
 
 class Findings(NamedTuple):
@@ -94,6 +95,7 @@ class Tuning:
                 )
         trials = [{"settings": encode(trial.choice), **trial.measured()} for trial in findings.trials]
         saved = {"format": _FORMAT, "version": _VERSION, **findings._asdict(), "trials": trials}
+        saved["graphs"] = list(map(written_graph, findings.graphs))
         _path(path).write_text(json.dumps(saved, indent=1) + "\n")
 
     @classmethod
@@ -104,11 +106,11 @@ class Tuning:
             saved = json.loads(data)
             if not isinstance(saved, dict) or saved.pop("format", None) != _FORMAT:
                 raise ValueError("it was not written by Tuning.save")
-            if (version := saved.pop("version")) != _VERSION:
-                raise ValueError(f"it has version {version!r}, and this numgraph reads version {_VERSION}")
+            if (version := saved.pop("version")) not in (1, _VERSION):
+                raise ValueError(f"it has version {version!r}, and this numgraph reads 1 and {_VERSION}")
             saved["trials"] = [Trial.read(decode(trial.pop("settings")), trial) for trial in saved["trials"]]
             saved["arguments"] = {name: with_tuples(value) for name, value in saved["arguments"].items()}
-            saved["graphs"] = [check.text(graph, "a fingerprint") for graph in saved["graphs"]]
+            saved["graphs"] = list(map(read_graph, saved["graphs"]))
             saved["speedup"] = float(saved["speedup"])
             return cls(Findings(**saved))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -121,15 +123,7 @@ class Tuning:
 
     def _applied(self, body: Body) -> Body:
         """Return `body` with the settings, or refuse a graph that they were not checked on."""
-        if fingerprint(body) not in self._findings.graphs:
-            hint = (
-                f" Build it with tuning.arguments, {self.arguments}, or tune" if self.arguments else " Tune"
-            )
-            raise refusal(
-                f"this tuning was made for another graph: its kernels, launches or shapes differ.{hint} "
-                "this graph with ng.tune."
-            )
-        return apply(body, self._choice)
+        return apply(body, fitting_part(self._choice, self._findings.graphs, body, self.arguments))
 
     def _changed(self, model: Model) -> Model:
         return model._replace(body=self._applied(model.body))

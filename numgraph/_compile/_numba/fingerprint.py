@@ -1,4 +1,8 @@
-"""What Numba would freeze into a function if it compiled it now."""
+"""What Numba would freeze into a function if it compiled it now.
+
+This is a key for one process, and is computed for every launch that is recorded. What a store keeps of a
+kernel is in `_python`.
+"""
 
 from __future__ import annotations
 
@@ -29,50 +33,74 @@ class _Same:
 
 @functools.lru_cache(maxsize=4096)
 def _names(code: CodeType) -> tuple[str, ...]:
+    """Return the names of globals and attributes, and the strings that `getattr` might be given."""
     nested = [name for const in code.co_consts if isinstance(const, CodeType) for name in _names(const)]
-    return tuple(dict.fromkeys((*code.co_names, *nested)))
+    strings = [const for const in code.co_consts if isinstance(const, str)] * ("getattr" in code.co_names)
+    return tuple(dict.fromkeys((*code.co_names, *nested, *strings)))
 
 
 def _is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
-def fingerprint(value: Any, names: tuple[str, ...] = (), path: tuple[int, ...] = ()) -> Hashable:
-    """Return a key that changes when `value`, or a global, closure or callee that it reads, changes.
+class _Key:
+    def __init__(self) -> None:
+        self._seen: dict[int, int] = {}
+        self._names: dict[str, None] = {}
+        #: Modules and classes. One function can pass them to another, so the names of all functions count.
+        self._namespaces: list[Any] = []
 
-    `names` are the attributes that the calling code may take from a module or a class.
-    """
-    if value is None or isinstance(value, int | float | complex | str | bytes | enum.Enum):
-        cls: Any = type(value)
-        return cls, repr(value), repr(getattr(value, "value", None))
-    if isinstance(value, ModuleType) and _is_library(value.__name__):
-        return value.__name__
-    if id(value) in path:
-        return path.index(id(value))
-    path = (*path, id(value))
-    if isinstance(value, FunctionType) and not _is_library(value.__module__):
-        return _function(value, path)
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return value.dtype, value.shape, value.strides, hashlib.blake2b(value.tobytes()).digest()
-    if isinstance(value, tuple | list):
-        return type(value), tuple(fingerprint(item, names, path) for item in value)
-    if isinstance(value, ModuleType | type):
-        members = vars(value)
-        return _Same(value), tuple(fingerprint(members[n], names, path) for n in names if n in members)
-    if hasattr(value, "py_func") and hasattr(value, "targetoptions"):
-        options = tuple(sorted(value.targetoptions.items()))
-        declared = None if value._can_compile else tuple(value.overloads)
-        return fingerprint(value.py_func, (), path), fingerprint(options), declared
-    return _Same(value)
+    def of(self, value: Any) -> Hashable:
+        if value is None or isinstance(value, int | float | complex | str | bytes | enum.Enum):
+            cls: Any = type(value)
+            return cls, repr(value), repr(getattr(value, "value", None))
+        if isinstance(value, ModuleType) and _is_library(value.__name__):
+            return value.__name__
+        if isinstance(value, tuple):
+            return type(value), tuple(map(self.of, value))
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return value.dtype, value.shape, value.strides, hashlib.blake2b(value.tobytes()).digest()
+        if id(value) in self._seen:
+            return self._seen[id(value)]
+        self._seen[id(value)] = len(self._seen)
+        if isinstance(value, FunctionType) and not _is_library(value.__module__):
+            # Numba finds the @overload of a plain function by its identity, and ignores its body.
+            return _Same(value), self.function(value)
+        if isinstance(value, list):
+            return tuple(map(self.of, value))
+        if hasattr(value, "py_func") and hasattr(value, "targetoptions"):
+            options = tuple(sorted(value.targetoptions.items()))
+            declared = None if value._can_compile else tuple(value.overloads)
+            return self.function(value.py_func), self.of(options), declared
+        if isinstance(value, ModuleType | type):
+            self._namespaces += getattr(value, "__mro__", [value])
+        return _Same(value)
+
+    def function(self, func: FunctionType) -> Hashable:
+        names = _names(func.__code__)
+        self._names |= dict.fromkeys(names)
+        values = [func.__globals__[name] for name in names if name in func.__globals__]
+        for cell in func.__closure__ or ():
+            try:
+                values.append(cell.cell_contents)
+            except ValueError:
+                values.append(None)
+        values.append(func.__defaults__)
+        return func.__code__, func.__code__.co_filename, tuple(map(self.of, values))
+
+    def members(self) -> Hashable:
+        found: dict[tuple[int, str], Hashable] = {}
+        while named := [
+            (n, name)
+            for n, namespace in enumerate(self._namespaces)
+            for name in self._names
+            if name in vars(namespace) and (n, name) not in found
+        ]:
+            found |= {(n, name): self.of(vars(self._namespaces[n])[name]) for n, name in named}
+        return tuple(found.items())
 
 
-def _function(func: FunctionType, path: tuple[int, ...]) -> Hashable:
-    names = _names(func.__code__)
-    values = [func.__globals__[name] for name in names if name in func.__globals__]
-    for cell in func.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:
-            values.append(None)
-    values.append(func.__defaults__)
-    return func.__code__, func.__code__.co_filename, tuple(fingerprint(v, names, path) for v in values)
+def fingerprint(value: Any) -> Hashable:
+    """Return a key for a function or a dispatcher. It changes with any global, closure or callee."""
+    key = _Key()
+    return key.function(value) if isinstance(value, FunctionType) else key.of(value), key.members()

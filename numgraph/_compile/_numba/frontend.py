@@ -19,12 +19,13 @@ from llvmlite import ir
 from numba import _helperlib
 from numba.cuda import cgutils, dispatcher, types
 from numba.cuda.compiler import compile_cuda
-from numba.cuda.core import callconv
+from numba.cuda.core import callconv, config
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.target import CUDATargetContext
 
+from numgraph._compile._numba import extensions
 from numgraph._compile._numba.fingerprint import fingerprint
 from numgraph._compile._numba.patching import Patches
 from numgraph._compile.faults import Fault
@@ -47,6 +48,8 @@ class Lowered(NamedTuple):
     links: list[Any]
     captured: list[Any]
     cooperative: bool
+    #: The user's functions behind the overloads, intrinsics and lowerings that it uses.
+    extensions: tuple[Any, ...]
 
 
 @contextmanager
@@ -67,8 +70,14 @@ with _row_stack():
 
 _patches = Patches()
 _private_overloads: weakref.WeakKeyDictionary[Any, tuple[Hashable, Any]] = weakref.WeakKeyDictionary()
-_private_subroutines: dict[Any, Any] = {}
+_private_subroutines: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
 _borrowed: dict[Any, Any] = {}
+extensions.watch(_patches)
+
+
+def has_runtime() -> bool:
+    """Whether Numba's runtime is switched on, with which kernels can allocate arrays."""
+    return bool(getattr(config, "CUDA_ENABLE_NRT", False))
 
 
 @_patches.replace(dispatcher, "get_current_device")
@@ -79,7 +88,7 @@ def _any_device(original: Callable[..., Any]) -> Any:
 @_patches.replace(dispatcher.CUDADispatcher, "get_call_template", "get_overload")
 def _with_private_overloads(original: Callable[..., Any], callee: Any, *args: Any) -> Any:
     if callee not in _borrowed:
-        key = fingerprint(callee)
+        key = fingerprint(callee), has_runtime()
         known, overloads = _private_overloads.get(callee, (None, {}))
         users = _borrowed[callee] = callee.overloads
         callee.overloads = overloads if known == key else {}
@@ -160,27 +169,49 @@ def contexts() -> tuple[Any, CUDATargetContext]:
         return cuda_target.typing_context, cuda_target.target_context
 
 
+def _stands_for_python(type_: Any) -> bool:
+    """Whether an argument is a module or a function, of which a callee freezes what its key does not hold."""
+    if isinstance(type_, types.BaseTuple):
+        return any(map(_stands_for_python, type_))
+    return isinstance(type_, types.Module | types.Callable)
+
+
+def _give_back(callee: Any, overloads: Any) -> None:
+    """Restore a device function's own compiles, and keep those of ours that its key accounts for."""
+    usage, ours = extensions.usage, callee.overloads
+    callee.overloads = overloads
+    consulted = usage.functions or (usage.launch is not None and usage.launch.consulted)
+    if consulted or any(_stands_for_python(type_) for argtypes in ours for type_ in argtypes):
+        _private_overloads.pop(callee, None)
+
+
 @contextmanager
-def _isolated() -> Iterator[None]:
+def _isolated(launch: extensions.Launch | None) -> Iterator[None]:
     with global_compiler_lock, ExitStack() as undo:
         _, context = contexts()
         undo.callback(setattr, context, "cached_internal_func", context.cached_internal_func)
-        context.cached_internal_func = _private_subroutines
+        context.cached_internal_func = _private_subroutines[has_runtime()]
+        extensions.usage.begin(launch)
+        undo.callback(extensions.usage.begin, None)
         try:
             with _patches.applied():
                 yield
         finally:
             while _borrowed:
-                callee, callee_overloads = _borrowed.popitem()
-                callee.overloads = callee_overloads
+                _give_back(*_borrowed.popitem())
 
 
-def lower(func: Callable[..., Any], argtypes: tuple[Any, ...], options: dict[str, Any]) -> Lowered:
+def lower(
+    func: Callable[..., Any],
+    argtypes: tuple[Any, ...],
+    options: dict[str, Any],
+    launch: extensions.Launch | None,
+) -> Lowered:
     """Compile `func` as a kernel's body. Raises whatever Numba raises."""
     nvvm_options = {"fastmath": options["fastmath"], "opt": 3 if options["opt"] else 0}
     if options["debug"]:
         nvvm_options["g"] = None
-    with _isolated():
+    with _isolated(launch):
         result = compile_cuda(
             func,
             types.void,
@@ -200,4 +231,5 @@ def lower(func: Callable[..., Any], argtypes: tuple[Any, ...], options: dict[str
             links=list(library._linking_files),
             captured=list(library.referenced_objects.values()),
             cooperative=library.use_cooperative,
+            extensions=tuple(extensions.usage.functions),
         )

@@ -37,7 +37,9 @@ def make_patches(recorder: Recorder) -> Patches:
         return call
 
     @patches.replace(dispatcher._LaunchConfiguration, "__call__")
-    def launch(original: Original, config: Any, *args: Any) -> Any:
+    def launch(original: Original, config: Any, *args: Any, **keywords: Any) -> Any:
+        if keywords:
+            raise TypeError(f"kernel {config.dispatcher.__name__!r} takes its arguments by position only")
         if config.pre_launch_callbacks:
             raise TypeError(
                 f"the launch of {config.dispatcher.__name__!r} has callbacks, which a graph cannot repeat"
@@ -83,10 +85,39 @@ def make_patches(recorder: Recorder) -> Patches:
     def reduce(original: Original, *args: Any, **keywords: Any) -> None:
         recorder.host_read("cuda.reduce")
 
+    skip_waits(patches)
+    return patches
+
+
+def skip_waits(patches: Patches) -> None:
     @patches.replace(cuda, "synchronize")
     @patches.replace(api, "synchronize")
     @patches.replace(driver.Stream, "synchronize")
     def synchronize(original: Original, *args: Any) -> None:
         pass
+
+
+def launch_alarm(alarm: Callable[[str], None]) -> Patches:
+    """Let Numba launch as usual, after a call of `alarm` with the kernel's name."""
+    patches = Patches()
+
+    @patches.replace(dispatcher._LaunchConfiguration, "__call__")
+    def launch(original: Original, config: Any, *args: Any) -> Any:
+        alarm(config.dispatcher.__name__)
+        return original(config, *args)
+
+    return patches
+
+
+def mlir_alarm(descriptor: Any, alarm: Callable[[], None]) -> Patches:
+    """Do the same for numba-cuda-mlir, whose launches all pass through this module of its."""
+    patches = Patches()
+
+    @patches.replace(descriptor._ArgMarshaller, "__call__")
+    @patches.replace(descriptor._ForAll, "__call__")
+    def launch(original: Original, *args: Any) -> Any:
+        alarm()
+        with patches.applied(False):
+            return original(*args)
 
     return patches

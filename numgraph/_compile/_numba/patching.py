@@ -1,12 +1,54 @@
-"""Temporary replacements of Numba's attributes that only one thread sees."""
+"""Temporary replacements of a library's attributes that only one thread sees."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+#: The garbage collector can end a loop, and so its patches, while this is held.
+_lock = threading.RLock()
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    try:
+        setattr(owner, name, value)
+    except TypeError:
+        # A class that is written in C takes no assignment, but looks its methods up in a dict like any other.
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+
+
+class _Switch:
+    """Stands in for one attribute for as long as any set of patches replaces it."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name, self.own = owner, name, vars(owner).get(name)
+        #: The latest to be installed comes first.
+        self.replacements: tuple[tuple[Patches, Callable[..., Any]], ...] = ()
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def switch(*args: Any, **kwargs: Any) -> Any:
+            for patches, replacement in self.replacements:
+                if patches.active:
+                    return replacement(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        _assign(owner, name, switch)
+
+    def remove(self) -> None:
+        if self.own is None:
+            delattr(self.owner, self.name)
+        else:
+            _assign(self.owner, self.name, self.own)
+
+
+_switches: dict[tuple[Any, str], _Switch] = {}
 
 
 class Patches:
@@ -17,10 +59,12 @@ class Patches:
 
     def __init__(self) -> None:
         self._wanted: list[tuple[Any, str, Callable[..., Any]]] = []
-        self._originals: list[tuple[Any, str, Any]] = []
         self._users = 0
-        self._lock = threading.Lock()
         self._thread = threading.local()
+
+    @property
+    def active(self) -> bool:
+        return getattr(self._thread, "active", False)
 
     def replace(self, owner: Any, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def register(replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,32 +76,29 @@ class Patches:
     @contextmanager
     def applied(self, active: bool = True) -> Iterator[None]:
         """Turn the replacements on for this thread, or off for a moment with `active=False`."""
-        with self._lock:
+        with _lock:
             if self._users == 0:
-                for owner, name, replacement in self._wanted:
-                    self._originals.append((owner, name, vars(owner).get(name)))
-                    setattr(owner, name, self._switch(getattr(owner, name), replacement))
+                self._install()
             self._users += 1
-        before = getattr(self._thread, "active", False)
-        self._thread.active = active
+        before, self._thread.active = self.active, active
         try:
             yield
         finally:
             self._thread.active = before
-            with self._lock:
+            with _lock:
                 self._users -= 1
-                while self._users == 0 and self._originals:
-                    owner, name, original = self._originals.pop()
-                    if original is None:
-                        delattr(owner, name)
-                    else:
-                        setattr(owner, name, original)
+                if self._users == 0:
+                    self._uninstall()
 
-    def _switch(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def switch(*args: Any, **kwargs: Any) -> Any:
-            if getattr(self._thread, "active", False):
-                return replacement(original, *args, **kwargs)
-            return original(*args, **kwargs)
+    def _install(self) -> None:
+        for owner, name, replacement in self._wanted:
+            if (owner, name) not in _switches:
+                _switches[owner, name] = _Switch(owner, name)
+            _switches[owner, name].replacements = ((self, replacement), *_switches[owner, name].replacements)
 
-        return switch
+    def _uninstall(self) -> None:
+        for owner, name, _ in reversed(self._wanted):
+            switch = _switches[owner, name]
+            switch.replacements = tuple(pair for pair in switch.replacements if pair[0] is not self)
+            if not switch.replacements:
+                _switches.pop((owner, name)).remove()

@@ -15,6 +15,7 @@ from cuda.pathfinder import find_nvidia_header_directory, load_nvidia_dynamic_li
 from numba.cuda.core import config
 from numba.cuda.cuda_paths import get_cuda_paths
 from numba.cuda.cudadrv import libs, linkable_code, nvrtc, nvvm
+from numba.cuda.memory_management.nrt import NRT_LIBRARY as RUNTIME_SOURCE
 
 from numgraph._errors import CompileError
 
@@ -75,11 +76,16 @@ def compile_ir(modules: list[str], arch: str, *, lto: bool, **options: Any) -> b
         raise CompileError(f"NVVM failed for {arch}: {error}") from error
 
 
+def extra_include_paths() -> list[str]:
+    """Return the folders of the user's own headers."""
+    return [path for path in (config.CUDA_NVRTC_EXTRA_SEARCH_PATHS or "").split(":") if path]
+
+
 def _include_paths() -> list[str]:
     """Return the folders in which Numba would look for headers."""
     own = os.path.join(_NUMBA, "include", str(nvrtc_api.nvrtcVersion()[1]))
     found = [get_cuda_paths()["include_dir"].info, find_nvidia_header_directory("cccl")]
-    return [path for path in (own, *found, *(config.CUDA_NVRTC_EXTRA_SEARCH_PATHS or "").split(":")) if path]
+    return [own, *filter(None, found), os.path.join(_NUMBA, "memory_management"), *extra_include_paths()]
 
 
 def compile_cpp(source: bytes, name: str, arch: str, *, lto: bool) -> bytes:
@@ -115,4 +121,4 @@ def read_linkable(value: Any) -> tuple[str, str, str | bytes, bool] | None:
     own = bool(callbacks) and all(f.__module__.startswith("numba.") for f in callbacks)
     if callbacks and not own:
         raise TypeError(f"{value.name} has a setup or teardown callback, which numgraph cannot call")
-    return kind, value.name, value.data, own
+    return kind, value.name, value.data, own or value is RUNTIME_SOURCE

@@ -122,8 +122,8 @@ def tuple_type(members: Sequence[Any], cls: type) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def role_of(numba_type: Any) -> str:
-    """Say how a kernel takes this type: "array", "record", "tuple", "pointer" or "scalar"."""
-    roles = {"array": types.Array, "record": types.Record, "tuple": types.BaseTuple}
+    """Say how a kernel takes this type: "array", "record", "tuple", "enum", "pointer" or "scalar"."""
+    roles = {"array": types.Array, "record": types.Record, "tuple": types.BaseTuple, "enum": types.EnumMember}
     roles["pointer"] = types.CPointer | types.RawPointer
     return next((role for role, cls in roles.items() if isinstance(numba_type, cls)), "scalar")
 

@@ -1,0 +1,96 @@
+"""Puts other arrays of the caller's in the place of those that a graph has bound."""
+
+from __future__ import annotations
+
+import math
+
+from numgraph._errors import warn
+from numgraph._graph.arrays import Array, overlap
+from numgraph._graph.blueprint import Blueprint, arrays_in, map_items
+from numgraph._graph.holders import Holders, reference
+from numgraph._graph.rotation import contains, shifted
+
+
+def _moved(array: Array, pairs: list[tuple[Array, Array]]) -> Array:
+    for old, new in pairs if array.storage.foreign and array.size else ():
+        if contains(old, array):
+            return shifted(array, old, new)
+    return array
+
+
+def _renamed(blueprint: Blueprint, pairs: list[tuple[Array, Array]]) -> Blueprint:
+    def rename(array: Array) -> Array:
+        return _moved(array, pairs)
+
+    body = map_items(blueprint.body, lambda item: item._replace(op=item.op.map(rename)))
+    return blueprint._replace(body=body, named={name: rename(a) for name, a in blueprint.named.items()})
+
+
+def _check(blueprint: Blueprint, old: Array, new: Array) -> None:
+    if not (old.storage.foreign and new.storage.foreign):
+        owned = new if old.storage.foreign else old
+        raise ValueError(f"{owned} is the graph's own, and no array of the caller's; use sim.write")
+    if old.form != new.form:
+        raise ValueError(
+            f"the new array must have the shape, dtype and strides of {old}, which are {old.strides}, "
+            f"but it is {new} with {new.strides}. For another, build the graph anew."
+        )
+    if (new.address - old.address) % math.gcd(old.dtype.alignment, old.address):
+        raise ValueError(f"the new array is not aligned for {new.dtype}")
+    used = [*arrays_in(*blueprint.body.items), *((array, False) for array in blueprint.named.values())]
+    inside = [(array, written) for array, written in used if array.size and contains(old, array)]
+    for array, _ in used:
+        if array.size and not contains(old, array) and (overlap(array, old) or overlap(array, new)):
+            which, hint = ("old", "the whole") if overlap(array, old) else ("new", "a third")
+            raise ValueError(f"the {which} array overlaps {array}, which is bound too; rebind {hint} array")
+    if not inside and old.size:
+        raise ValueError(f"{old} is not bound to this executable; the array that it uses now comes first")
+    if not new.storage.writable and any(written for _, written in inside):
+        raise ValueError(f"the new array is read-only, but the graph writes {old}")
+
+
+class Bindings:
+    """Which arrays one executable uses in place of its graph's, and where the program keeps them."""
+
+    def __init__(self, holders: Holders | None) -> None:
+        self._pairs: list[tuple[Array, Array]] = []
+        self.watch(holders)
+
+    def watch(self, holders: Holders | None) -> None:
+        # The graph refers to them weakly.
+        self._holders = holders
+        self.watched = (
+            [holder._replace(array=self.moved(holder.array)) for holder in holders.all] if holders else []
+        )
+
+    def moved(self, array: Array) -> Array:
+        """Return what stands for one of the graph's arrays."""
+        return _moved(array, self._pairs)
+
+    def applied(self, blueprint: Blueprint) -> Blueprint:
+        return _renamed(blueprint, self._pairs) if self._pairs else blueprint
+
+    def rebound(self, blueprint: Blueprint, old: Array, new: Array) -> Blueprint:
+        """Return the executable's present description with `new` for `old`, or refuse."""
+        _check(blueprint, old, new)
+        return _renamed(blueprint, [(old, new)])
+
+    def note(self, old: Array, new: Array) -> None:
+        pair = [(old, new)]
+        # Only the graph's own arrays are remembered, so that those in between can be freed.
+        known = any(contains(present, old) for _, present in self._pairs)
+        self._pairs = [(first, _moved(present, pair)) for first, present in self._pairs] + pair * (not known)
+        self.watched = [holder._replace(array=_moved(holder.array, pair)) for holder in self.watched]
+
+    def warn_if_replaced(self, blueprint: Blueprint) -> None:
+        for n, holder in enumerate(self.watched):
+            if (now := holder.now()) is not holder.value():
+                self.watched[n] = holder._replace(value=reference(now))
+                # An update of its nodes may have released the array.
+                used = (array for array, _ in arrays_in(*blueprint.body.items))
+                if holder.is_replaced_by(now) and any(overlap(array, holder.array) for array in used):
+                    warn(
+                        f"`{holder.shown}` has been replaced by another array, but the executable still uses "
+                        "the old one. Call sim.rebind(old, new), or write the new contents into the old "
+                        "array."
+                    )
