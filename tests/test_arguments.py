@@ -332,3 +332,33 @@ def test_what_exists_only_in_a_run_cannot_come_from_a_closure(kind):
         for kernel in (direct, indirect):
             with pytest.raises(ng.CompileError, match="'held'.* or a closure. Pass it as an argument"):
                 kernel[1, 1](a)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_numpy_array_at_an_odd_address(device, order):
+    @cuda.jit
+    def shift(a):
+        a[0, 1] += a[1, 2]
+
+    data = np.zeros(49, np.uint8)[1:].view(np.float64).reshape((2, 3), order=order)
+    data[...] = [[1, 2, 3], [4, 5, 6]]
+    with ng.Graph() as g:
+        for t in g.loop(3):
+            shift[1, 1](g.bind(data))
+    g.instantiate(device).run()
+    assert data.tolist() == [[1, 20, 3], [4, 5, 6]]
+
+
+def test_a_record_with_no_dimensions_may_be_indexed_and_a_sign_may_differ(device):
+    def take(out, particles):
+        out[()] = particles[1]
+
+    def count_down(a):
+        a[0] -= 1
+
+    out, particles, counts = np.zeros((), PARTICLE), np.ones(2, PARTICLE), np.array([7], np.uint32)
+    g = ng.Graph()
+    g.launch(take, ng.LaunchConfig(1, 1), out, particles)
+    g.launch(ng.compile(count_down, "void(int32[:])", arch="sm_90"), ng.LaunchConfig(1, 1), counts)
+    g.instantiate(device).run()
+    assert (out["mass"], counts[0]) == (1, 6)

@@ -59,7 +59,7 @@ def test_a_librarys_work_in_a_body_is_refused(library, work, block):
 
 
 def test_views_waits_and_work_in_the_first_pass_alone_are_fine(library):
-    u, made = library.array(FIRST), {}
+    u, other, made = library.array(FIRST), library.array(FIRST), {}
 
     def step():
         if not made:
@@ -72,8 +72,8 @@ def test_views_waits_and_work_in_the_first_pass_alone_are_fine(library):
     with ng.Graph() as g:
         for t in g.loop(100):
             step()
-        with g.when(g.array(u)[0] > 0):
-            g.array(u)
+        with g.when(g.bind(u)[0] > 0):
+            g.array(other)
             step()
     g.instantiate("cuda").run()
     assert (u.tolist(), float(made["spare"][0])) == ([1, 103, 104, 105], 103)

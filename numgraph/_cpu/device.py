@@ -23,6 +23,9 @@ _ALIGNMENT = 256
 class HostMemory:
     def __init__(self, nbytes: int) -> None:
         try:
+            # Linux may promise any amount, and kill the process that comes to use it.
+            if nbytes > 2**30 and nbytes > psutil.virtual_memory().total + psutil.swap_memory().total:
+                raise MemoryError
             self._data = np.zeros(nbytes + _ALIGNMENT, np.uint8)
         except MemoryError:
             raise OutOfMemoryError(f"cpu is out of memory: there is no room for {nbytes:,} bytes") from None

@@ -6,6 +6,7 @@ import ctypes
 import enum
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from numgraph._compile._numba import extensions, typesystem
 from numgraph._compile.code import Code, argument_names, build_code
 from numgraph._compile.kernel import Kernel
 from numgraph._config import LaunchConfig, fixed
-from numgraph._errors import refusal
+from numgraph._errors import CompileError, refusal
 from numgraph._graph.arrays import Array
 from numgraph._graph.expr import Expr, as_expr, constant, is_scalar
 from numgraph._graph.foreign import as_array, require_array
@@ -33,6 +34,17 @@ typesystem.explain_untyped(Expr, f"has a value only while a graph runs, {_ONLY_A
 
 
 def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
+    try:
+        return _make_launch(kernel, config, args, records=True)
+    except CompileError as error:
+        # An array of records with no dimensions stands for its one record, unless the kernel indexes it.
+        if any(type(arg) in (np.ndarray, Array) and _is_record(arg) for arg in args):
+            with suppress(CompileError):
+                return _make_launch(kernel, config, args, records=False)
+        raise error
+
+
+def _make_launch(kernel: Any, config: Any, args: Any, records: bool) -> Launch:
     if not isinstance(config, LaunchConfig):
         raise TypeError(f"config must be an ng.LaunchConfig(grid, block), not {check.shown(config)}")
     if not isinstance(args, tuple | list):
@@ -53,7 +65,7 @@ def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
     if source is None:
         code, signature = kernel._code, kernel.signature
     else:
-        signature = _signature(source, tuple(map(_type_of, values)))
+        signature = _signature(source, tuple(_type_of(value, records) for value in values))
     leaves = [leaf for triple in zip(labels, signature, values) for leaf in _leaves(*triple)]
     if source is not None:
         # Numba compiles a `forall` before it has a launch.
@@ -92,14 +104,14 @@ def _normalized(value: Any, label: str) -> Any:
     raise TypeError(f"{label} must be an array, a number, an expression or a tuple, not {check.shown(value)}")
 
 
-def _is_record(array: Array) -> bool:
+def _is_record(array: Array | np.ndarray) -> bool:
     return array.ndim == 0 and array.dtype.names is not None
 
 
-def _type_of(value: Any) -> Any:
+def _type_of(value: Any, records: bool = True) -> Any:
     if isinstance(value, tuple):
         return typesystem.tuple_type([_type_of(item) for item in value], type(value))
-    if isinstance(value, Array) and not _is_record(value):
+    if isinstance(value, Array) and not (records and _is_record(value)):
         return typesystem.array_type(value.dtype, value.ndim, value.layout, not value.storage.writable)
     return typesystem.type_of(value) if isinstance(value, enum.Enum) else typesystem.scalar_type(value.dtype)
 
@@ -136,7 +148,10 @@ def _leaves(label: str, expected: Any, value: Any) -> Iterator[Argument]:
 def _fits(array: Array, expected: Any, role: str) -> bool:
     if role == "record":
         return _is_record(array) and _type_of(array) == expected
-    same = typesystem.scalar_type(array.dtype) == expected.dtype and array.ndim == expected.ndim
+    # Numba takes an array of any type for the declared one. Here only the sign may differ.
+    integers = array.dtype.kind in "iu" and [f"{sign}int{8 * array.itemsize}" for sign in ("", "u")]
+    alike = typesystem.scalar_type(array.dtype) == expected.dtype or str(expected.dtype) in (integers or ())
+    same = alike and array.ndim == expected.ndim
     return bool(
         same
         and (expected.layout in ("A", array.layout) or (expected.layout == "F" and array.T.layout == "C"))
@@ -144,11 +159,10 @@ def _fits(array: Array, expected: Any, role: str) -> bool:
 
 
 def _check_alignment(label: str, array: Array) -> None:
+    """NumPy memory is copied anyway, so there only the distances between elements matter."""
     steps = [stride for size, stride in zip(array.shape, array.strides) if size > 1]
-    if (
-        array.size
-        and math.gcd(array.address, *steps, *(p.stride for p in array.picks)) % array.dtype.alignment
-    ):
+    start = 0 if array.storage.kind == "host" else array.address
+    if array.size and math.gcd(start, *steps, *(p.stride for p in array.picks)) % array.dtype.alignment:
         raise ValueError(
             f"{label} is not aligned for {array.dtype}; pass a copy, or if it is a field of a record, make "
             "the record's dtype with align=True"

@@ -123,6 +123,21 @@ def contiguous(out: Emitter, array: Array, purpose: object) -> Array:
     return kept
 
 
+def launch(out: Emitter, op: ops.Launch) -> None:
+    """Launch a kernel. It works on a copy of any NumPy array that does not begin at an aligned address."""
+    arguments, copies = list(op.arguments), []
+    for n, argument in enumerate(arguments):
+        array = argument.value
+        if isinstance(array, Array) and array.size and array.address % array.dtype.alignment:
+            kept = contiguous(out, array.T, n).T if array.layout == "F" else contiguous(out, array, n)
+            kept.storage.padded, arguments[n] = True, argument._replace(value=kept)
+            copies.append((array, kept, argument.written))
+    out.call(op.replace(arguments=tuple(arguments)) if copies else op, out.settings.specialize)
+    for array, kept, written in copies:
+        if written:
+            copy(out, array, kept)
+
+
 def _reshaped(array: Array, shape: tuple[int, ...]) -> Array | None:
     try:
         view = array.reshape(shape)

@@ -129,7 +129,7 @@ class Planner:
             case ops.Launch(code=None) | ops.Capture():
                 self._opaque(op)
             case ops.Launch():
-                out.call(op, out.settings.specialize)
+                memory.launch(out, op)
             case ops.Fill():
                 memory.fill(out, op.dst, op.value)
             case ops.Copy():
