@@ -20,7 +20,8 @@ pytest.importorskip("zarr")
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Grid size", "ignore::ResourceWarning")
 
 PRELUDE = (
-    "import collections, dataclasses, enum, fractions, functools, os, numba, numpy as np, pandas as pd\n"
+    "import collections, dataclasses, enum, fractions, functools, os, pathlib, re\n"
+    "import numba, numpy as np, pandas as pd\n"
 )
 #: Each defines `k()`, which returns K.
 EDITS = {
@@ -52,6 +53,21 @@ EDITS = {
     "a table's index": "s = pd.Series([0], index=[K])\ndef k(): return s.idxmax()",
     "numba.njit": "@numba.njit\ndef k(): return K",
     "a file": "open('k.txt', 'w').write('K')\ndef k(): return np.loadtxt('k.txt')",
+    "a file in a folder": "d = pathlib.Path.cwd()\n(d / 'k.txt').write_text('K')\n"
+    "def k(): return np.loadtxt(d / 'k.txt')",
+    "a library's function of the same name": "import math, cmath\nsqrt = [math, cmath][K - 2].sqrt\n"
+    "def k(): return abs(sqrt(4))",
+    "the order of a dict": "d = dict.fromkeys([K, 5 - K])\ndef k(): return next(iter(d))",
+    "the order of fields": "C = dataclasses.make_dataclass('C', ['xy', 'yx'][K - 2])\n"
+    "def k(): return C(2, 3).x",
+    "an enum's members": "class E(enum.IntEnum): A = K\ndef k(): return sum(E)",
+    "a stencil": "h = numba.stencil(lambda x: K * x[0])\ndef k(): return h(np.ones(1))[0]",
+    "np.frompyfunc": "h = np.frompyfunc(lambda x: K * x, 1, 1)\ndef k(): return h(1)",
+    "singledispatch": "h = functools.singledispatch(lambda x: 0)\nh.register(int, lambda x: K)\n"
+    "def k(): return h(1)",
+    "a name in a string": "y = K\ndef k(): return len(pd.DataFrame({'u': range(9)}).query('u < @y'))",
+    "a subclass": "class A: pass\nclass B(A): y = K\ndef k(): return A.__subclasses__()[0].y",
+    "reordered fields": "r = np.full(1, K, 'f8,f8')[['f1', 'f0']]\ndef k(): return r['f0'][0]",
     "the environment": "os.environ['FACTOR'] = 'K'\ndef k(): return int(os.environ['FACTOR'])",
 }
 
@@ -71,19 +87,56 @@ def echo(path, points=None, **options):
     )
 
 
+def with_helper(path, source):
+    scope = {}
+    exec(PRELUDE + source + "\ndef post(p): return {'y': p['u'] * k()}", scope)
+    return echo(path, post=scope["post"]).y.values.ravel().tolist()
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_of_what_post_uses_is_refused_or_draws_a_warning(path, edit):
     def run(factor):
-        scope = {}
-        exec(PRELUDE + EDITS[edit].replace("K", factor) + "\ndef post(p): return {'y': p['u'] * k()}", scope)
-        return echo(path, post=scope["post"]).y.values.ravel().tolist()
+        return with_helper(path, EDITS[edit].replace("K", factor))
 
     assert run("2") == run("2") == [2, 4, 6]
     with pytest.raises(
         (ValueError, RuntimeWarning), match="the post function|that post refers to has changed"
     ):
         run("3")
+
+
+#: Each defines `k()`, which returns 2 although what it holds depends on K.
+NO_EDITS = {
+    "a path's spelling": "open('k.txt', 'w').write('2')\n"
+    "p = pathlib.Path(['k.txt', os.path.abspath('k.txt')][K])\ndef k(): return np.loadtxt(p)",
+    "padding": "r = np.full(16, K, 'u1').view(np.dtype('i1,f8', align=True))\nr[0] = 2, 2\n"
+    "def k(): return r['f0'][0]",
+    "a cached property": "class C:\n @functools.cached_property\n def y(self): return 2\n"
+    "c = C()\nif K: c.y\ndef k(): return c.y",
+    "NumPy's own generator": "np.random.rand(K)\nheld = [np.random.rand]\ndef k(): return 2 * len(held)",
+    "a pattern": "r = re.compile('a')\ndef k(): return len(r.findall('aa'))",
+    "a long table of dates": "t = pd.DataFrame({'a': pd.date_range(0, periods=60000, freq='s'), 'b': 2})\n"
+    "def k(): return t.b[0]",
+    "a long table of text": "t = pd.DataFrame({'a': ['x'] * 60000, 'b': 2})\ndef k(): return t.b[0]",
+}
+
+
+@pytest.mark.parametrize("case", NO_EDITS)
+def test_what_is_no_edit_draws_no_warning(path, case):
+    for accident in "01":
+        assert with_helper(path, NO_EDITS[case].replace("K", accident)) == [2, 4, 6]
+
+
+def test_the_padding_of_records_is_no_edit(path):
+    for accident in (0, 1):
+        records = np.full(32, accident, "u1").view(np.dtype("i1,f8", align=True))
+        records["f0"], records["f1"] = 1, 2
+        with ng.Graph() as g:
+            table = g.array(records)
+            g.fill(table["f1"], g.param("x", 0.0))
+            g.copy(g.zeros(2, name="out"), table["f1"])
+        assert ng.sweep(g, {"x": [3.0]}, "out", device="cpu", store=path).out.values.tolist() == [[3, 3]]
 
 
 def test_a_module_that_post_imports_counts_before_it_is_first_imported(path, monkeypatch):
@@ -156,15 +209,15 @@ def test_an_included_header_is_part_of_its_kernel(tmp_path):
 
 
 def test_what_a_capture_calls_is_part_of_it():
-    def with_helper(source):
+    def calling(source):
         helpers, g = types.ModuleType("helpers"), ng.Graph()
         exec(source, vars(helpers))
         g.capture(lambda stream, u: helpers.step(u), g.zeros(1))
         return identity_of(g)
 
-    first = with_helper("def step(u): u *= 2")
-    assert with_helper("def step(u): u *= 2").compare(first).differing == []
-    assert with_helper("def step(u): u *= 3").compare(first).differing == ["capture"]
+    first = calling("def step(u): u *= 2")
+    assert calling("def step(u): u *= 2").compare(first).differing == []
+    assert calling("def step(u): u *= 3").compare(first).differing == ["capture"]
 
 
 @pytest.mark.parametrize("file", ["u/c.1.0", "status/c.1"])

@@ -135,3 +135,16 @@ def test_with_no_points_the_outputs_are_there_or_a_warning_says_why_not():
     assert sweep({"setting": [], "alpha": [1.0]}, model).s.shape == (0, 1, 2)
     with pytest.warns(RuntimeWarning, match="lacks 'a', 'n', 's'. Give values to 'x'"):
         sweep({"x": []}, lambda x: model())
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        TABLE.set_index("alpha").to_xarray(),
+        xarray.Dataset({"steps": ("i", [1, 2])}, {"alpha": ("i", [0.5, 0.25])}),
+    ],
+)
+def test_a_coordinate_with_a_parameters_name_draws_a_warning(points):
+    with pytest.warns(RuntimeWarning, match="coordinate 'alpha' only labels the rows"):
+        sweep(points)
+    assert sweep(points.to_dataframe().reset_index()[["alpha"]]).a.values.ravel()[1] == 0.25

@@ -96,8 +96,18 @@ def new_array(kind: str, shape: tuple[int, ...], dtype: np.dtype, order: str = "
 def array_of(data: np.ndarray, **details: Any) -> Array:
     """Make an owned array that starts as a copy of `data`, in Fortran order if `data` is."""
     order: Any = "F" if data.flags.f_contiguous and not data.flags.c_contiguous else "C"
-    initial = data.flatten(order).view(np.uint8)
+    # The bytes between a record's fields are arbitrary, and must not reach the saved identity.
+    copy = np.zeros(data.shape, data.dtype, order)
+    _copy_fields(copy, data)
+    initial = copy.ravel(order).view(np.uint8)
     return new_array("owned", data.shape, data.dtype, order, initial=initial, **details)
+
+
+def _copy_fields(target: np.ndarray, source: np.ndarray) -> None:
+    if source.dtype.names is None:
+        target[...] = source
+    for name in source.dtype.names or ():
+        _copy_fields(target[name], source[name])
 
 
 class Array:
@@ -185,7 +195,9 @@ class Array:
 
     def _through_numpy(self, derive: Any, picks: tuple[Pick, ...] = ()) -> Array:
         """Let NumPy derive a view from a stand-in whose memory is never touched."""
-        shadow = as_strided(np.empty(1, self.dtype), self.shape, self.strides)
+        # `as_strided` names a record's padding f1, f2 and so on, which can be the names of its fields.
+        blank = np.empty(1, (np.void, self.dtype.itemsize))
+        shadow = as_strided(blank, self.shape, self.strides).view(self.dtype)
         view = derive(shadow)
         moved = view.ctypes.data - shadow.ctypes.data if view.size else 0
         return Array(

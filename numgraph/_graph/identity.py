@@ -17,7 +17,7 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import Array, Storage
 from numgraph._graph.blueprint import Body, Item, bodies_of, walk
 from numgraph._graph.expr import Expr, Origin
-from numgraph._python.fingerprint import Fingerprint, array_digest, fingerprint
+from numgraph._python.fingerprint import Fingerprint, array_digest, dtype_description, fingerprint
 from numgraph._python.source import digest
 
 #: Each kind of part, in the user's words. A part's key is its kind, and for some a colon and a name.
@@ -134,7 +134,7 @@ def _launch(config: LaunchConfig) -> Any:
 
 
 def _form(array: Array) -> Any:
-    return array.shape, array.strides, array.dtype.descr
+    return array.shape, array.strides, dtype_description(array.dtype)
 
 
 def add_outline(identity: Identity, body: Body) -> None:

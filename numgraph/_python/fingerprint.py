@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import enum
 import functools
+import gc
 import hashlib
 import importlib
 import importlib.util
@@ -15,7 +17,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePath
-from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,8 @@ from numgraph._python.source import bytecode_digest, digest, source_digest
 PYTHON = "{}.{}".format(*sys.version_info)
 #: A larger file is known by its size and its date.
 _MOST_FILE_BYTES = 2**26
+#: Each name in the code is looked for in so many of the folders that the code names.
+_MOST_FOLDERS = 16
 _WITHOUT_CONTENTS = (type(threading.Lock()), type(threading.RLock()), threading.Event, threading.local)
 
 
@@ -67,9 +71,20 @@ def _joined(first: str, second: str) -> str:
     return first if first == second and first in ("", "none") else digest(first, second)
 
 
-def array_digest(array: np.ndarray | np.generic) -> Any:
+def dtype_description(dtype: np.dtype) -> Any:
+    """Unlike `dtype.descr`, this takes fields in any order."""
+    if dtype.fields is None:
+        return dtype.base.str, dtype.shape
+    fields = [(name, dtype_description(field[0]), field[1]) for name, field in dtype.fields.items()]
+    return fields, dtype.itemsize
+
+
+def array_digest(array: Any) -> Any:
+    if array.dtype.names:
+        # The bytes between the fields are arbitrary.
+        return dtype_description(array.dtype), [array_digest(array[name]) for name in array.dtype.names]
     contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return array.dtype.descr, array.shape, hashlib.sha256(contents.data).hexdigest()
+    return array.dtype.str, array.shape, hashlib.sha256(contents.data).hexdigest()
 
 
 def _file_digest(name: str | PurePath) -> Any:
@@ -90,23 +105,38 @@ def _is_compilers(value: Any) -> bool:
     )
 
 
+def _public_name(value: Any) -> str:
+    """Name a library's function by the outermost module that offers it, which seldom changes."""
+    parts = str(getattr(value, "__module__", None)).split(".")
+    modules = (".".join(parts[: n + 1]) for n in range(len(parts)))
+    offering = (
+        m for m in modules if getattr(sys.modules.get(m), "__dict__", {}).get(value.__name__) is value
+    )
+    return f"{next(offering, parts[0]).lstrip('_')}.{value.__name__}"
+
+
 def _description(value: Any) -> Any:
     """Describe a value, apart from what the walk finds inside it."""
-    if type(value) in PLAIN or is_a(value, PurePath):
-        return repr(value) if type(value) in PLAIN else str(value)
+    if type(value) in PLAIN:
+        return repr(value)
+    if is_a(value, PurePath):
+        # How its folder is spelled depends on where the program was started.
+        return value.name if value.suffix else "a path"
     if is_flat(value):
         items = [repr(item.item() if is_a(item, np.generic) else item) for item in value]
         return digest(sorted(items) if is_a(value, set, frozenset) else items)
     if is_a(value, np.ndarray, np.generic) and not value.dtype.hasobject:
         return array_digest(value)
     if is_a(value, np.dtype):
-        return value.descr
+        return dtype_description(value)
     if is_a(value, FunctionType, type):
-        return getattr(value, "_fields", "own") if is_users(value) else (package_of(value), value.__name__)
+        fields = getattr(value, "_fields", None) or getattr(value, "__dataclass_fields__", ())
+        return ("own", *fields) if is_users(value) else _public_name(value)
     if is_a(value, ModuleType):
         return "own" if is_users(value) else value.__name__
     if is_a(value, BuiltinFunctionType, np.ufunc):
-        return value.__name__
+        in_module = is_a(getattr(value, "__self__", None), ModuleType)
+        return _public_name(value) if in_module else value.__name__
     if is_a(value, enum.Enum):
         return value._name_
     if is_jitted(value):
@@ -129,7 +159,7 @@ class _Walk(Walk):
             return False
         # A graph counts the contents of a kernel's device arrays among its own.
         on_device = self._in_kernel and hasattr(type(value), "__cuda_array_interface__")
-        return on_device or super().is_leaf(value) or is_a(value, np.dtype, np.ufunc, PurePath)
+        return on_device or super().is_leaf(value) or is_a(value, np.dtype, PurePath)
 
     def module(self, name: str) -> ModuleType | None:
         # The function has not run yet, and the result must be the same once it has.
@@ -139,9 +169,18 @@ class _Walk(Walk):
                 importlib.import_module(name)
         return super().module(name)
 
+    def offer(self, parent: Found, attributes: dict[str, Any], firm: bool) -> None:
+        # What a `cached_property` has stored follows from the rest.
+        for base in type(parent.value).__mro__:
+            for name, member in vars(base).items() if attributes else ():
+                if is_a(member, functools.cached_property):
+                    attributes.pop(name, None)
+        super().offer(parent, attributes, firm)
+
     def enter_library_object(self, found: Found) -> None:
         value = found.value
-        if _is_compilers(value) or is_a(value, *_WITHOUT_CONTENTS):
+        # NumPy's own generator is seeded anew in each process, and every distribution of SciPy's holds it.
+        if _is_compilers(value) or is_a(value, *_WITHOUT_CONTENTS) or value is np.random.mtrand._rand:
             return
         try:
             parts = _contents(value)
@@ -156,20 +195,27 @@ def _contents(value: Any) -> Iterable[Any]:
     """Return what an object of a library's class consists of. Raise if it does not tell."""
     if is_a(value, BuiltinFunctionType):
         return () if is_a(value.__self__, ModuleType, type) else (value.__self__,)
+    if is_a(value, np.ufunc):
+        # This is the only way to the function that `np.frompyfunc` was given.
+        return [held for held in gc.get_referents(value) if is_a(held, FunctionType, MethodType)]
+    if is_a(value, np.ma.MaskedArray):
+        return (np.ma.getmaskarray(value),)
     if is_a(value, np.ndarray):
-        return (np.ma.getmaskarray(value),) if is_a(value, np.ma.MaskedArray) else value.tolist()
+        return value.shape, value.ravel().tolist()
     if is_a(value, io.IOBase) and not is_a(value, io.BytesIO, io.StringIO):
         return (value.name,) if value.readable() else ()
     if is_a(value, GeneratorType):
         raise TypeError(value)
     # Tables keep caches of their own, which come and go.
     if package_of(value) == "pandas" and hasattr(value, "to_numpy"):
-        return value.to_numpy(), *(axis.to_numpy() for axis in getattr(value, "axes", ()))
+        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
+        return [part.to_numpy() for part in (*columns, *getattr(value, "axes", ()))]
     if package_of(value) == "xarray" and hasattr(value, "to_dict"):
         return (value.to_dict(data="array"),)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        reduced = value.__reduce_ex__(4)
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):
         return (reduced,)
     return *reduced[1:3], *(list(items or ()) for items in reduced[3:5])
@@ -195,6 +241,8 @@ class Snapshot:
         self._unseen = (*walk.unseen, *["more objects than numgraph looks at"] * walk.cut)
         if not in_kernel:
             self._values[False] += _surroundings(walk)
+            # The sorting above has lost the order of each dict's keys.
+            self._values[False] += [found.path for found in walk.found if is_a(found.owner, dict)]
 
     @property
     def key(self) -> Any:
@@ -219,11 +267,13 @@ class Snapshot:
 
 def _surroundings(walk: Walk) -> list[Any]:
     """Describe the files and the environment variables that the code names."""
-    held = {
-        str(found.value) for found in walk.found if type(found.value) is str or is_a(found.value, PurePath)
-    }
-    names = sorted(walk.strings | held)
-    described = [(name, contents) for name in names if (contents := _file_digest(name)) is not None]
+    paths = [found for found in walk.found if is_a(found.value, PurePath)]
+    described = [(found.path, _file_digest(found.value) or os.path.realpath(found.value)) for found in paths]
+    names = sorted(walk.strings | {found.value for found in walk.found if type(found.value) is str})
+    folders = [name for name in (*(found.value for found in paths), *names) if os.path.isdir(name)]
+    for folder in ("", *folders[:_MOST_FOLDERS]):
+        inside = [name.lstrip("/") for name in names] if folder else names
+        described += [(name, held) for name in inside if (held := _file_digest(os.path.join(folder, name)))]
     if walk.named & {"environ", "getenv"} or any(found.key == "getenv" for found in walk.found):
         described += [(name, os.environ[name]) for name in names if name in os.environ]
     return described

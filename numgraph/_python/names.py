@@ -50,7 +50,12 @@ def names_among(given: Iterable[dis.Instruction], cells: Iterable[str] = ()) -> 
     def arguments(*opnames: str) -> set[str]:
         return {instruction.argval for instruction in instructions if instruction.opname in opnames}
 
-    constants = [instruction.argval for instruction in instructions if instruction.opname == "LOAD_CONST"]
+    # Only from Python 3.13 are the names of keyword arguments loaded as constants.
+    constants = [
+        instruction.argval
+        for instruction, following in itertools.zip_longest(instructions, instructions[1:])
+        if instruction.opname == "LOAD_CONST" and not (following and following.opname == "CALL_KW")
+    ]
     constants += [item for group in constants if isinstance(group, tuple | frozenset) for item in group]
     own: tuple[set[Any], ...] = (
         {name for instruction in instructions for _, name in variables_of(instruction)},

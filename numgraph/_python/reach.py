@@ -16,6 +16,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import PurePath
 from types import (
     FrameType,
     FunctionType,
@@ -29,7 +30,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgraph._python.authors import is_jitted, is_users, is_users_frame
+from numgraph._python.authors import is_jitted, is_users, is_users_frame, package_of
 from numgraph._python.names import Names, names_in
 
 PLAIN = frozenset([type(None), type(...), bool, int, float, complex, str, bytes, range])
@@ -39,6 +40,8 @@ _MOST_OBJECTS, _DEEPEST = 10**5, 200
 _LONG = 64
 #: Code that names one of these can use attributes that it does not name.
 _REFLECTION = frozenset(["getattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"])
+#: These, of Python, pandas and numexpr, look up the variables that a string names.
+_EVALUATION = frozenset(["eval", "exec", "query", "evaluate"])
 
 
 class Found(NamedTuple):
@@ -58,7 +61,7 @@ class Found(NamedTuple):
     def shown(self) -> str:
         """The path as the function that holds it would spell it."""
         # A colon inside brackets belongs to a key.
-        return re.sub(r"^(?:\[[^]]*\]|[^[])*:|\.__self__", "", self.path)
+        return re.sub(r"^(?:\[[^]]*\]|[^[])*:|\.__self__|\.__class__|\.<part .*", "", self.path)
 
 
 def is_a(value: Any, *classes: Any) -> bool:
@@ -102,10 +105,28 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {name: item for name, item in found.items() if isinstance(name, str)}
 
 
+def _rank(item: Any) -> str:
+    """Order the members of a set alike in every process, without calling a `__repr__` of the user's."""
+    if is_a(item, tuple):
+        return repr(list(map(_rank, item)))
+    if type(item) in PLAIN or is_a(item, np.generic, PurePath):
+        return repr(item)
+    if is_a(item, FunctionType, type):
+        return item.__qualname__
+    return repr(
+        (type(item).__name__, [pair for pair in attributes_of(item).items() if type(pair[1]) in PLAIN])
+    )
+
+
 def _class_attributes(cls: type) -> dict[str, Any]:
     found = dict(vars(cls))
     if issubclass(cls, enum.Enum):
-        found |= cls.__members__
+        # The rest of what `enum` puts there differs from one Python to the next.
+        found = {
+            name: value
+            for name, value in found.items()
+            if not name.startswith("_") or (is_a(value, FunctionType) and is_users(value))
+        } | dict(cls.__members__)
     for name, field in found.get("__dataclass_fields__", {}).items():
         found[name] = field.default_factory if callable(field.default_factory) else field.default
     found |= found.get("_field_defaults", {})
@@ -155,6 +176,12 @@ class Walk:
     def is_leaf(self, value: Any) -> bool:
         """Whether the walk stops at `value`."""
         return type(value) in PLAIN or is_a(value, np.ndarray, np.generic) or is_flat(value)
+
+    def items_of(self, container: Any) -> list[tuple[Any, Any]]:
+        """Return the keys or positions of a container, each with its item."""
+        if is_a(container, dict, MappingProxyType):
+            return list(container.items())
+        return list(enumerate(sorted(container, key=_rank) if is_a(container, set, frozenset) else container))
 
     def module(self, name: str) -> ModuleType | None:
         """Return a module that a function imports when it runs."""
@@ -217,6 +244,8 @@ class Walk:
         if not is_users(function):
             # A library's decorator keeps the user's function in a closure.
             inner = [vars(function).get("__wrapped__"), *variables.values()]
+            if is_a(registry := vars(function).get("registry"), MappingProxyType):
+                inner += registry.values()
             users = dict.fromkeys(f for f in inner if is_a(f, FunctionType) and is_users(f))
             for n, wrapped in enumerate(users):
                 self.follow(found, f":<wrapped {n}>", wrapped)
@@ -224,9 +253,10 @@ class Walk:
         code, names = function.__code__, names_in(function.__code__)
         self.functions.append(function)
         self._learn(names)
-        variables |= {
-            name: function.__globals__[name] for name in names.globals & function.__globals__.keys()
-        }
+        used = set(names.globals)
+        if not _EVALUATION.isdisjoint(names.globals | names.attributes):
+            used.update(re.findall(r"\w+", " ".join(names.strings)))
+        variables |= {name: function.__globals__[name] for name in used & function.__globals__.keys()}
         variables |= dict(
             zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
         )
@@ -255,9 +285,13 @@ class Walk:
             overrides = (
                 inherits and is_a(value, FunctionType) and not name.startswith("__") and is_users(value)
             )
-            if overrides or _is_special_method(name, value):
+            member = is_a(value, enum.Enum) and type(value) is cls
+            if overrides or member or _is_special_method(name, value):
                 self.follow(found, f".{name}", attributes.pop(name))
         self.offer(found, attributes, True)
+        if "__subclasses__" in self.named:
+            for n, child in enumerate(type.__subclasses__(cls)):
+                self.follow(found, f".__subclasses__()[{n}]", child, firm=False)
         for n, base in enumerate(filter(is_users, cls.__bases__)):
             self.follow(found, f".__bases__[{n}]", base)
 
@@ -270,14 +304,15 @@ class Walk:
     def _enter_object(self, found: Found) -> None:
         value, cls = found.value, type(found.value)
         if is_a(value, dict, MappingProxyType):
-            for n, (key, item) in enumerate(list(value.items())):
+            for n, (key, item) in enumerate(self.items_of(value)):
                 plain = type(key) in PLAIN or (type(key) is tuple and PLAIN.issuperset(map(type, key)))
-                self.follow(found, f"[{key!r}]" if plain else f"[<value {n}>]", item, False, key)
+                self.follow(
+                    found, f"[{key!r}]" if plain else f"[<value {n}>]", item, False, key if plain else None
+                )
                 if not plain:
                     self.follow(found, f"[<key {n}>]", key, False)
         elif is_a(value, *SEQUENCES, set, frozenset):
-            unordered = is_a(value, set, frozenset)
-            for n, item in enumerate(sorted(value, key=repr) if unordered else value):
+            for n, item in self.items_of(value):
                 self.follow(found, f"[{n}]", item, is_a(value, tuple, frozenset), n)
         elif is_a(value, enum.Enum):
             self.follow(found, ".value", value._value_)
@@ -310,6 +345,8 @@ def _parts_of_wrapper(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".keywords[{name!r}]", item) for name, item in sorted(value.keywords.items()))
     elif is_jitted(value):
         names = ("py_func",)
+    elif package_of(type(value)) == "numba" and "kernel_ir" in attributes_of(value):
+        yield ".<stencil>", value.kernel_ir.func_id.func
     elif callable(value) and not is_users(type(value)) and "__wrapped__" in attributes_of(value):
         names = ("__wrapped__",)
     elif is_a(value, GeneratorType) and (frame := value.gi_frame) and is_users_frame(frame):

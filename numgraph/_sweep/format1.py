@@ -20,6 +20,7 @@ from numgraph._compile.code import Code
 from numgraph._config import LaunchConfig
 from numgraph._graph import format1, ops
 from numgraph._graph.blueprint import walk
+from numgraph._python.authors import is_users, package_of
 from numgraph._python.fingerprint import reached
 from numgraph._sweep.family import Member
 from numgraph._sweep.job import Job, Study
@@ -159,10 +160,17 @@ class _Text(str):
 
 def _missed_in_post(post: Any) -> Iterator[str]:
     seen = {id(value): value for value in _reach(post)[1]}
+    tables: tuple[str, ...] = ()
     for found in reached(post):
-        held_by_seen = isinstance(found.value, type | tuple) or isinstance(found.owner, tuple)
-        if id(found.value) not in seen and not held_by_seen and not (found.firm and found.depth == 1):
-            yield f"`{found.shown}`, which post uses,"
+        value = found.value
+        if package_of(value) in ("pandas", "xarray") and id(value) in seen:
+            tables += (f"{found.path}.",)
+        # An object's attributes show what its constructor did.
+        covered = found.path.startswith(tables) or ".__init__" in found.path
+        covered |= isinstance(value, type | tuple) or isinstance(found.owner, tuple)
+        covered |= isinstance(value, FunctionType) and not is_users(value)
+        if id(value) not in seen and not covered and not (found.firm and found.depth == 1):
+            yield f"`{found.shown.replace('<0>', 'post')}`, which post uses,"
 
 
 def _missed_in_graph(model: Model) -> Iterator[str]:

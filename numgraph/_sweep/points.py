@@ -18,7 +18,7 @@ from numgraph._graph.expr import Param
 from numgraph._graph.foreign import host_copy
 from numgraph._graph.make import converted
 from numgraph._sweep.model import Model
-from numgraph._sweep.tables import MAX_POINTS, as_numbers, read_points, unknown_axis
+from numgraph._sweep.tables import MAX_POINTS, as_numbers, label_names, read_points, unknown_axis
 
 
 def _is_empty(value: Any) -> bool:
@@ -81,6 +81,7 @@ class Points:
     def __init__(self, given: Any) -> None:
         #: `labels` are those of a table's rows; `None` for a grid, which has every combination.
         self.axes, self.labels = read_points(given)
+        self._only_labels = label_names(given, self.labels)
         #: The values as the device takes them, and as the result shows them. `resolve` fills these in.
         self.values: dict[str, Any] = {}
         self.shown: dict[str, np.ndarray] = {}
@@ -141,13 +142,12 @@ class Points:
                 self.values[name] = self._first_contents(name, model.named[name], values)
                 self.arrays.append(name)
         self.refuse_twin_dims(self.dims)
-        for name in getattr(self.labels, "names", ()):
+        for name, (kind, remedy) in self._only_labels.items():
             if name not in self.axes and name in (*arguments, *(model.params if model else ())):
-                message = (
-                    f"the index {name!r} only labels the rows, so {name!r} is not swept. "
-                    "To sweep it, pass points.reset_index(); otherwise rename the index."
+                warn(
+                    f"the {kind} {name!r} only labels the rows, so {name!r} is not swept. "
+                    f"To sweep it, pass {remedy}; otherwise rename the {kind}."
                 )
-                warn(message)
 
     @staticmethod
     def refuse_twin_dims(dims: tuple[str, ...]) -> None:

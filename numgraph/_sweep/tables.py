@@ -169,6 +169,13 @@ def read_points(given: Any) -> Axes:
     raise TypeError(f"points must be {_FORMS}, not {check.shown(given)}{hint}")
 
 
+def label_names(given: Any, index: Any) -> dict[Any, tuple[str, str]]:
+    """Return the names that are no axes, each with what it is and with the call that makes it one."""
+    if hasattr(given, "data_vars"):
+        return dict.fromkeys(given.coords, ("coordinate", "points.to_dataframe().reset_index()"))
+    return dict.fromkeys(getattr(index, "names", ()), ("index", "points.reset_index()"))
+
+
 def unknown_axis(name: str, values: Any, known: Collection[str], in_table: bool) -> str:
     """Word the error for an axis that names nothing in the model."""
     kind = "parameter, array or argument of the model"
