@@ -1,6 +1,8 @@
 """Python that a graph would drop is refused if it shows in the nodes, and draws a warning if it may."""
 
+import collections
 import contextlib
+import csv
 import functools
 import io
 import itertools
@@ -9,6 +11,7 @@ import time
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 from numerics import run
 from small_kernels import add, twice
@@ -78,6 +81,11 @@ def in_a_generator():
     return lambda: next(steps)
 
 
+def counted(table):
+    table["n"] += 1
+    return table["n"]
+
+
 def behind(tick):
     return lambda: tick()
 
@@ -97,6 +105,15 @@ COUNTERS = {
     "itertools.count": lambda: itertools.count(1).__next__,
     "itertools.cycle": lambda: functools.partial(next, itertools.cycle([1] * 49 + [0])),
     "a zip": lambda: functools.partial(lambda pairs: next(pairs)[0], zip(range(1, 5000), range(5000))),
+    "a csv reader": lambda: functools.partial(
+        lambda rows: int(next(rows)[0]), csv.reader(map(str, range(1, 999)))
+    ),
+    "a flat array": lambda: functools.partial(next, np.arange(1, 999).flat),
+    "a UserDict": lambda: functools.partial(counted, collections.UserDict(n=0)),
+    "a Series": lambda: functools.partial(counted, pd.Series({"n": 0})),
+    "beside a large mesh": lambda: functools.partial(
+        counted, {"n": 0, "mesh": [(k, k) for k in range(10**5)]}
+    ),
     "a list that is used up": lambda: list(range(2000, 0, -1)).pop,
 }
 
@@ -147,9 +164,10 @@ def test_state_that_settles_or_comes_back_is_no_cause_for_doubt(device):
 
 def until(condition):
     g = ng.Graph()
-    u = g.zeros(1)
+    u = g.zeros(1, name="u")
     for t in g.loop(10, until=lambda: condition(u)):
         u[0] += 1
+    return g
 
 
 def test_an_until_that_python_decides():
@@ -161,6 +179,17 @@ def test_an_until_that_python_decides():
     with pytest.warns(RuntimeWarning, match="until returned False, which Python has decided"):
         until(lambda u: flags["stop"])
     assert [None for t in ng.Graph().loop(10, until=lambda: False)]
+
+
+def test_a_solver_that_only_notes_when_it_began_may_be_asked_when_to_stop():
+    class Solver:
+        def __init__(self):
+            self.began = time.time()
+
+        def done(self, u):
+            return u[0] > 3
+
+    assert run(until(Solver().done), "cpu").read("u")[0] == 4
 
 
 def test_a_parameter_that_python_tests():
@@ -279,7 +308,6 @@ def smooth(g, u, spare, passes):
     for t in g.loop(passes):
         twice[1, 4](spare, u)
         u, spare = spare, u
-    return u
 
 
 def by_parity(g, buffers, passes):
@@ -298,7 +326,12 @@ def copied_back_by_the_caller(g, buffers, passes):
     return u
 
 
-@pytest.mark.parametrize("program", [by_parity, copied_back_by_the_caller])
+def picked_by_the_caller(g, buffers, passes):
+    smooth(g, *buffers, passes)
+    return buffers[passes % 2]
+
+
+@pytest.mark.parametrize("program", [by_parity, copied_back_by_the_caller, picked_by_the_caller])
 def test_another_name_for_a_rotated_array(program):
     with ng.Graph() as g:
         result = program(g, (g.array(np.ones(4)), g.zeros(4)), 4)

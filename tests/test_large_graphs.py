@@ -56,3 +56,13 @@ def test_children_that_multiply_are_refused_without_being_written_out():
             for _ in range(10):
                 g.embed(child)
     assert len(g.nodes) < 10
+
+
+def test_a_removed_edge_takes_no_other_with_it():
+    g = ng.Graph()
+    x, total = g.zeros(40, np.int64), g.zeros(1, np.int64)
+    for k in range(40):
+        g.fill(x[k : k + 1], k)
+    first, second = (g.launch(mix, ng.LaunchConfig(1, 1), total, x) for _ in range(2))
+    second.pred.remove(first)
+    assert len(plan(g._blueprint().body, Settings()).block.steps[-1].after) == 40

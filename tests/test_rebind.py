@@ -134,3 +134,18 @@ def test_a_solver_that_holds_its_executable_is_still_freed(kind):
     del solver
     gc.collect()
     assert gone() is None
+
+
+def test_a_scripts_own_variable_is_watched():
+    script = "with ng.Graph() as g: add[1, 4](u, 1.0)\nsim = g.instantiate('cpu')\nu = u.copy()\nsim.run()"
+    with pytest.warns(RuntimeWarning, match="`u` has been replaced"):
+        exec(script, {"ng": ng, "add": add, "u": FIRST.copy()})
+
+
+def test_a_solver_may_build_a_graph_for_each_of_its_arrays():
+    solver, sims, arrays = Solver(None), [], [FIRST.copy(), FIRST.copy()]
+    for solver.u in arrays:
+        sims.append(recorded(solver.step).instantiate("cpu"))
+    for sim in sims:
+        sim.run()
+    assert list(map(values, arrays)) == [[4, 5, 36, 37]] * 2

@@ -18,13 +18,16 @@ from numgraph._graph.reachable import Block, Reachable
 def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
     """Collect one body. If it fails, the node is left without it."""
     graph, watched = node._graph, frames.frames_from(frame)
-    reachable = Reachable(Block(watched))
-    before = frames.Variables(watched, reachable.ids)
+    # In a loop's later passes, the body's own variables already hold values from the pass before.
+    reachable = Reachable(Block(watched)) if node._twin is None else None
+    before = None if reachable is None else frames.Variables(watched, reachable.sight.ids)
     scope, errors = node._open(case), raised.count
     # A loop's first pass may set things up with CuPy or PyTorch, and its second sees to the branches in it.
     in_loop = any(outer.owner and outer.owner.kind == "loop" for outer in scope.chain())
     try:
-        with watch.body(node._line, not in_loop and reachable.has_array_library):
+        with watch.body(
+            node._line, not in_loop and reachable is not None and reachable.sight.has_array_library
+        ):
             yield
         graph._check_sound()
         if graph._scope is not scope:
@@ -36,9 +39,8 @@ def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
                 "loop, use g.loop(n, until=lambda: ...).",
                 node._line,
             )
-        # In a loop's later passes, the body's own variables already hold values from the pass before.
-        if scope.model is None:
-            _check_unchanged(node, before, frames.Variables(watched, reachable.ids), watched[-1])
+        if reachable is not None and before is not None:
+            _check_unchanged(node, before, frames.Variables(watched, reachable.sight.ids), watched[-1])
             after = Reachable(reachable.body)
             doubts.check_branch(reachable, after, watched[-1], node._holds_value_of, node._line)
         node._scopes.append(scope)

@@ -56,8 +56,8 @@ class Builder:
         self._between_cases: list[Scope] = []
         #: Why the graph can never be completed, once a loop has been left early.
         self._fault: tuple[str, Line] | None = None
-        #: The kind and the line of a loop or a branch that an exception has taken out of the graph.
-        self._interrupted: tuple[str, Line] | None = None
+        #: The kind and the line of a loop or a branch that an exception took out of the graph, and when.
+        self._interrupted: tuple[str, Line, int] | None = None
         #: How many more nodes may be built only to see whether a loop's later passes differ.
         self._spare_nodes = 2**13
         #: For each loop that is open: what watches its present pass.
@@ -276,14 +276,20 @@ class Builder:
         while self._watches:
             watch.abandon(self._watches.popitem()[0])
 
-    def _take_interruption(self) -> tuple[str, Line] | None:
+    def _report_interruption(self, refuse: bool) -> None:
+        """Only warn if nodes have been added since, which may be a fallback that does the lost work."""
         interrupted, self._interrupted = self._interrupted, None
-        return interrupted and (
-            f"an exception left this {interrupted[0]} and was caught outside it, so the graph lacks all of "
-            "its work. To stop on a condition, use g.loop(n, until=lambda: ...); otherwise catch it inside "
-            "the body.",
-            interrupted[1],
+        if interrupted is None:
+            return
+        kind, line, serial = interrupted
+        message = (
+            f"an exception left this {kind} and was caught outside it, so the graph lacks all of its work. "
+            "To stop on a condition, use g.loop(n, until=lambda: ...); otherwise catch it inside the body."
         )
+        if refuse and all(node._serial < serial for node in self._self.nodes):
+            self._fault = self._fault or (message, line)
+        else:
+            warn(message, line)
 
     def _check_flags(self) -> None:
         def used() -> set[str]:
@@ -302,8 +308,7 @@ class Builder:
 
     def _blueprint(self) -> Blueprint:
         self._check_sound()
-        if interruption := self._take_interruption():
-            warn(*interruption)
+        self._report_interruption(refuse=False)
         self._check_flags()
         if self._scope.owner is not None:
             self._end_watches()

@@ -3,36 +3,61 @@
 from __future__ import annotations
 
 import collections
+import datetime
+import functools
 import gc
 import inspect
 import itertools
+import numbers
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType, GeneratorType
 from typing import Any
 
 from numgraph._errors import Line, refusal, warn
 from numgraph._graph import bytecode, frames
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import Array, overlap
 from numgraph._graph.expr import BOOL, Expr, Param
-from numgraph._graph.reachable import Reachable, reads_the_clock, walk_from
+from numgraph._graph.reachable import Reachable, walk_from
 from numgraph._graph.rotation import Rotation
 from numgraph._python.authors import is_users_frame
 from numgraph._python.names import names_in
 from numgraph._python.reach import is_a
+
+_CLOCKS = re.compile(r"(time|perf_counter|monotonic|process_time|clock_gettime)(_ns)?|now|utcnow|today")
 
 
 def _variable(path: str) -> str:
     return re.split(r"[.\[:]", path)[0]
 
 
-def check_until(until: Callable[[], Any], result: Expr, line: Line) -> None:
+def call_until(until: Callable[[], Any]) -> tuple[Any, bool]:
+    """Return what `until` returns, and whether the user's code read the clock for it."""
+    calls = []
+
+    def note(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and _CLOCKS.fullmatch(function.__name__) and is_users_frame(frame):
+            calls.append(function.__self__)
+
+    # A profiler that is running has the one place for this.
+    if sys.getprofile() is not None:
+        return until(), False
+    sys.setprofile(note)
+    try:
+        result = until()
+    finally:
+        sys.setprofile(None)
+    return result, any(owner is time or owner is datetime.datetime for owner in calls)
+
+
+def check_until(until: Callable[[], Any], result: Expr, clock: bool, line: Line) -> None:
     """A condition that Python has decided is the same in every pass."""
     code = getattr(until, "__code__", None)
     if code is not None and not (code.co_names or code.co_freevars or code.co_varnames):
         return
-    if reads_the_clock(until):
+    if clock:
         message = (
             "until reads the clock, but Python calls it only while the graph is built. To limit the time, "
             "run a shorter loop again and again: each run goes on from the last."
@@ -77,32 +102,41 @@ def check_generators(driver: FrameType, line: Line) -> None:
         )
 
 
-def _held_by_callers(frame: FrameType, members: Iterable[Array]) -> Iterator[list[str]]:
-    """Yield, for each of the nearest callers, the variables that hold `members` and that it reads later."""
-    keys, caller = {member.key for member in members}, frame.f_back
+def _live_names(
+    variables: frames.Variables, frame: FrameType, arrays: Collection[Any], called: bool
+) -> Iterator[str]:
+    """Yield the paths that hold one of the arrays with these keys, and that code may still use."""
+    for path, held in variables.values.items():
+        holds = held.array is not None and held.array.key in arrays
+        # An object outlives the call, and any of its methods may read the attribute.
+        if holds and ("." in path or bytecode.read_later(frame, _variable(path), after_call=called)):
+            yield path
+
+
+def _names_of_spares(variables: frames.Variables, frame: FrameType, spares: Collection[Any]) -> Iterator[str]:
+    """Yield the other names, here and in the nearest callers, of the arrays that the first pass writes."""
+    yield from (path for path in _live_names(variables, frame, spares, called=False) if "." in path)
+    caller = frame.f_back
     for _ in range(3):
         if caller is not None and is_users_frame(caller):
-            held = {name: frames.array_or_none(value) for name, value in frames.variables_in(caller).items()}
-            names = {
-                array.key: name for name, array in held.items() if array is not None and array.key in keys
-            }
-            yield [name for name in names.values() if bytecode.read_later(caller, name, after_call=True)]
+            yield from _live_names(frames.Variables([caller], ()), caller, spares, called=True)
             caller = caller.f_back
 
 
 def check_aliases(
     variables: frames.Variables,
     moving: set[str],
-    rotation: Rotation,
-    passes: int | None,
+    loop: tuple[Rotation, int | None, Collection[Array]],
     frame: FrameType,
     line: Line,
 ) -> None:
     """Warn of a second name for an array that trades places, if the loop may end in mid-rotation.
 
     The graph then moves the contents back to where the loop's own variables point, so that the next run
-    goes on from them. Another name would have wanted them left where they were.
+    goes on from them. Another name would have wanted them left where they were. `loop` holds the rotation,
+    the number of passes if it is fixed, and the arrays that the first pass writes.
     """
+    rotation, passes, written = loop
     if passes is not None and passes % rotation.period == 0:
         return
     attributes = names_in(frame.f_code).attributes
@@ -115,10 +149,12 @@ def check_aliases(
         and attributes.issuperset(re.findall(r"\.(\w+)", path))
         and bytecode.read_later(frame, _variable(path))
     ]
-    if not stale:
-        # A caller that reads one array expects the result there. One that reads two picks by the count.
-        callers = _held_by_callers(frame, itertools.chain.from_iterable(rotation.cycles))
-        stale = next((names for names in callers if len(names) > len(rotation.cycles)), [])
+    # If the swapped variables end with the loop, the program finds its result by other names. One that reads
+    # only its first array gets the newest contents there. One that keeps the spare may pick by the count.
+    if not stale and moving and all(p.isidentifier() and not bytecode.read_later(frame, p) for p in moving):
+        members = itertools.chain.from_iterable(rotation.cycles)
+        spares = {member.key for member in members if any(overlap(member, array) for array in written)}
+        stale = list(_names_of_spares(variables, frame, spares))
     if stale:
         count = "a number of passes that is not fixed" if passes is None else f"{passes} passes"
         warn(
@@ -130,25 +166,26 @@ def check_aliases(
         )
 
 
+def _matters(before: Reachable, after: Reachable, path: str, frame: FrameType) -> bool:
+    name, old, new = _variable(path), before.found.get(path), after.found.get(path)
+    if name in before.body.rebinds:
+        if path != name or old is None:
+            return False
+        was_none = old.value is None and bytecode.read_later(frame, name)
+        return was_none or bytecode.read_elsewhere(frame, name, before.body.names)
+    if new is None or (old is not None and old.value is not None):
+        return True
+    # A kernel, an array or a property that is made on first use is the same whichever way the branch goes.
+    made = inspect.getattr_static(type(new.owner), str(new.key), None)
+    return is_a(new.value, numbers.Number, Expr) and not is_a(made, functools.cached_property)
+
+
 def check_branch(before: Reachable, after: Reachable, frame: FrameType, is_own: Any, line: Line) -> None:
     """Warn of state that an arm has changed out of sight of `frames`. `is_own` tells the arm's own values."""
     for path, shown in after.changes_since(before):
-        name, value = _variable(path), after.values.get(path)
-        if name in before.body.rebinds:
-            was_none = path == name and before.values.get(path, 0) is None
-            matters = (
-                path == name
-                and path in before.values
-                and (
-                    (was_none and bytecode.read_later(frame, name))
-                    or bytecode.read_elsewhere(frame, name, before.body.names)
-                )
-            )
-        else:
-            # A kernel or an array that is made on first use is the same whichever way the branch goes.
-            fresh = before.values.get(path) is None and path in after.values and not path.endswith("random")
-            matters = not fresh or is_a(value, int, float, complex, Expr) or hasattr(value, "is_integer")
-        if matters and not is_own(value):
+        if _matters(before, after, path, frame) and not (
+            path in after.found and is_own(after.found[path].value)
+        ):
             warn(
                 f"`{shown}` changes inside a branch, but Python changes it whether or not the device takes "
                 "the branch. If later work depends on it, keep it in a one-element array.",

@@ -75,12 +75,12 @@ class Graph(Builder):
             return
         watched, self._host_arrays = self._host_arrays, {}
         shared, self._shared_arrays = self._shared_arrays, {}
-        interruption = self._take_interruption()
+        self._interrupted = self._interrupted if kind is None else None
         watch.explain(error)
         thread.intercepted = None
         if kind is not None:
             return
-        self._fault = self._fault or interruption
+        self._report_interruption(refuse=True)
         self._check_sound()
         for entry in watched.values():
             self._check_host_array(*entry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +18,10 @@ from numgraph._python.reach import Found, attributes_of, is_a
 
 if TYPE_CHECKING:
     from numgraph._graph.graph import Graph
+
+
+#: The arrays that any graph has been seen to bind.
+_bound: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def reference(value: Any) -> Callable[[], Any]:
@@ -53,9 +58,14 @@ class Holder(NamedTuple):
             value = _held(value, key)
         return value
 
-    def is_replaced_by(self, value: Any) -> bool:
+    def is_replaced_by(self, value: Any, siblings: Holders | None) -> bool:
         """Whether `value` is another array in the same kind of memory, and so no copy that was read back."""
-        array = array_or_none(value)
+        # A program that has built another graph on the new array knows that this one has the old.
+        array = (
+            None
+            if _bound.get(id(value)) is value and not (siblings and siblings.has(value))
+            else array_or_none(value)
+        )
         return (
             array is not None
             and array.key != self.array.key
@@ -63,12 +73,14 @@ class Holder(NamedTuple):
         )
 
 
-def _holder(found: Found, parents: dict[int, Found], array: Array) -> Holder | None:
+def _holder(found: Found, parents: dict[int, Found], array: Array, script: Any) -> Holder | None:
     """Begin as far out as names and indices lead: `solver.state` may be replaced as well as its `u`."""
     keys, step = [], found
     while step.key is not None and _held(step.owner, step.key) is step.value:
         keys.append(step.key)
         step = parents[id(step.owner)]
+    if not found.depth and script.get(found.path) is found.value:
+        keys, step = [found.path], Found("", script)
     # Only the array's place matters, and its memory must be free to go.
     place = array.replace(storage=Storage(array.storage.kind, 0))
     return (
@@ -91,6 +103,12 @@ class Holders:
         parents = {id(found.value): found for found in reversed(walk.found)}
         self.all: list[Holder] = []
         for found in walk.found:
-            held = array_or_none(found.value) if found.key is not None and is_array(found.value) else None
+            held = array_or_none(found.value) if is_array(found.value) else None
             if held is not None and any(overlap(held, array) for array in bound.near(held)):
-                self.all += filter(None, [_holder(found, parents, held)])
+                self.all += filter(None, [_holder(found, parents, held, frame.f_globals)])
+        for holder in self.all:
+            with suppress(TypeError):
+                _bound[id(holder.value())] = holder.value()
+
+    def has(self, value: Any) -> bool:
+        return any(holder.value() is value for holder in self.all)

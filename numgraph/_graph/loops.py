@@ -15,9 +15,9 @@ from numgraph._graph import bytecode, doubts, frames, ops, watch
 from numgraph._graph.arrays import overlap
 from numgraph._graph.blueprint import arrays_in
 from numgraph._graph.expr import INT, Expr, Origin, Param, as_expr, condition
-from numgraph._graph.nodes import Node, Scope
+from numgraph._graph.nodes import Node, Scope, next_serial
 from numgraph._graph.passes import FIX, compare, same
-from numgraph._graph.reachable import Block, Reachable
+from numgraph._graph.reachable import Block, Reachable, Sight
 from numgraph._graph.rotation import Move, Rotation, explain
 
 #: The longest period that is followed: several rotations of different lengths multiply.
@@ -59,7 +59,7 @@ class Container(Node):
     def _note_interruption(self, body: Scope, errors: int) -> None:
         """An exception is leaving `body`. `errors` is the count of numgraph's own from when it began."""
         if body.nodes and raised.count == errors:
-            self._graph._interrupted = self.kind, self._line
+            self._graph._interrupted = self.kind, self._line, next_serial()
 
     def _abandon(self) -> None:
         self._graph._scope = self._scope
@@ -71,6 +71,8 @@ class Container(Node):
 
 class LoopNode(Container):
     """The node of `Graph.loop`. Iterate over it to write the body."""
+
+    _sight = Sight(frozenset(), False)
 
     def __iter__(self) -> Iterator[Expr]:
         return _Tracer(self._begin(), wrapped=bytecode.running(sys._getframe(1)) != "GET_ITER")
@@ -106,7 +108,9 @@ class _Tracer(Iterator[Expr]):
         self._drifting, self._most = "", 0
         self._watch, self._errors = ExitStack(), 0
         node._graph._watches[self._watch] = None
+        #: What `until` last returned, and whether it read the clock.
         self._until: Expr | None = None
+        self._clock = False
 
     def __next__(self) -> Expr:
         node = self._node
@@ -140,12 +144,21 @@ class _Tracer(Iterator[Expr]):
             watch.abandon(self._watch)
 
     def _look(self, node: LoopNode) -> None:
-        block = self._reachable[0].body if self._reachable else Block(self._frames, node._until)
-        self._reachable.append(Reachable(block))
-        self._snapshots.append(frames.Variables(self._frames, self._reachable[0].ids))
+        """An outer loop sees for itself what changes in its later passes, so there one look is spared."""
+        if isinstance(node._twin, LoopNode):
+            node._sight = node._twin._sight
+        else:
+            block = self._reachable[0].body if self._reachable else Block(self._frames, node._until)
+            self._reachable.append(Reachable(block))
+            node._sight = self._reachable[0].sight._replace(
+                has_array_library=self._reachable[-1].sight.has_array_library
+            )
+        self._snapshots.append(frames.Variables(self._frames, node._sight.ids))
 
     def _check_drift(self, node: LoopNode) -> None:
         """If state changes that the nodes have not shown so far, follow the loop further: they may yet."""
+        if not self._reachable:
+            return
         changes = self._reachable[-1].changes_since(self._reachable[self._period])
         self._drifting = next((shown for _, shown in changes), "")
         op, graph = node._op, node._graph
@@ -159,7 +172,7 @@ class _Tracer(Iterator[Expr]):
 
     def _begin_pass(self, node: LoopNode) -> Expr:
         # The first pass may set things up with CuPy or PyTorch, as it would in a plain program.
-        intercept = bool(self._passes) and self._reachable[-1].has_array_library
+        intercept = bool(self._passes) and node._sight.has_array_library
         self._watch.enter_context(watch.body(node._line, intercept))
         scope, self._errors = node._open(), raised.count
         if self._passes and scope.model is None:
@@ -183,7 +196,8 @@ class _Tracer(Iterator[Expr]):
             raise refusal("a loop or a branch inside this loop was left open", node._line)
         until = result = None
         if node._until is not None:
-            result = as_expr(node._until(), "the result of until")
+            returned, self._clock = doubts.call_until(node._until)
+            result = as_expr(returned, "the result of until")
             graph._check_condition(result, node)
             until = condition(result, "the result of until")
             Node(graph, scope, ops.Join(), None)._checked(ops.Branch(until))
@@ -269,7 +283,7 @@ class _Tracer(Iterator[Expr]):
     def _voice_doubts(self, node: LoopNode, op: ops.Loop, rotation: Rotation) -> None:
         frame, line = self._frames[-1], node._line
         if node._until is not None and self._until is not None:
-            doubts.check_until(node._until, self._until, line)
+            doubts.check_until(node._until, self._until, self._clock, line)
         if self._drifting:
             warn(
                 f"`{self._drifting}` changes from one pass of the loop to the next, but Python runs only "
@@ -277,11 +291,14 @@ class _Tracer(Iterator[Expr]):
                 "compute it from the loop index, as in t * dt, or keep it in an array.",
                 line,
             )
+        elif self._reachable and self._reachable[-1].cut:
+            warn("the body can reach too many objects to see whether any changes from pass to pass", line)
         doubts.check_generators(frame, line)
         if rotation.cycles:
             moving = {move.place.strip("`") for move in self._moves.values() if move.variable}
             passes = _length(op) if node._until is None else None
-            doubts.check_aliases(self._snapshots[-1], moving, rotation, passes, frame, line)
+            written = [array for array, writes in arrays_in(*self._passes[0][0].freeze().items) if writes]
+            doubts.check_aliases(self._snapshots[-1], moving, (rotation, passes, written), frame, line)
 
     def _check_driver(self, node: LoopNode) -> None:
         """Refuse what feeds or counts the passes in Python, even if those that were followed were alike."""

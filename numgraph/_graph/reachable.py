@@ -6,117 +6,62 @@ that the body may call. What it finds may be a harmless count or timer, so by it
 
 from __future__ import annotations
 
-import datetime
 import gc
-import io
 import itertools
-import numbers
 import random
-import re
 import sys
-import time
-import warnings
 from collections.abc import Iterator
-from pathlib import PurePath
 from types import BuiltinFunctionType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgraph._config import LaunchConfig
 from numgraph._graph import bytecode
-from numgraph._graph.expr import Expr
-from numgraph._graph.frames import array_or_none, contents_of, is_array, state_of, variables_in
+from numgraph._graph.frames import is_array, variables_in
+from numgraph._graph.states import MOST_ITEMS, is_iterator, is_long, state
 from numgraph._python.authors import is_jitted, is_users, package_of
 from numgraph._python.names import Names, merged, names_in
-from numgraph._python.reach import PLAIN, Found, Walk, attributes_of, is_a, is_flat
+from numgraph._python.reach import PLAIN, Found, Walk, attributes_of, is_a
 
 _ARRAY_LIBRARIES = ("cupy", "cupyx", "torch")
-_CLOCKS = re.compile(r"(time|perf_counter|monotonic|process_time|clock_gettime)(_ns)?|now|utcnow")
-_VALUES = (numbers.Number, np.generic, slice, LaunchConfig, PurePath, datetime.date, datetime.timedelta)
-
-
-def _is_iterator(value: Any) -> bool:
-    """Whether it is one of Python's own, such as an `itertools.count` or a `zip`."""
-    return hasattr(type(value), "__next__") and type(value).__module__ in ("builtins", "itertools", "_io")
-
-
-def _position_of(iterator: Any) -> Any:
-    """Return how far an iterator has come. If it does not tell, return what equals nothing."""
-    if is_a(iterator, itertools.count):
-        return repr(iterator)
-    if is_a(iterator, GeneratorType):
-        inner = [_position_of(part) for part in gc.get_referents(iterator) if _is_iterator(part)]
-        return None if iterator.gi_running else (iterator.gi_frame and iterator.gi_frame.f_lasti, inner)
-    try:
-        if is_a(iterator, io.IOBase):
-            # Output is no state of the program.
-            return None if iterator.closed or iterator.writable() else iterator.tell()
-        return _numbers_in(_reduced(iterator))
-    except (OSError, TypeError):
-        return object()
-
-
-def _reduced(iterator: Any) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return iterator.__reduce__()[1:]
-
-
-def _numbers_in(parts: Any) -> Any:
-    if is_a(parts, tuple):
-        return [_numbers_in(part) for part in parts[:8]]
-    if _is_iterator(parts):
-        return _position_of(parts)
-    return len(parts) if is_a(parts, list) else parts if type(parts) in PLAIN else None
-
-
-def _state(value: Any) -> Any:
-    """Return what differs if `value` has changed, apart from what the walk finds inside it."""
-    if is_a(value, Expr):
-        return value.key
-    if type(value) in PLAIN or is_a(value, *_VALUES):
-        return repr(value)
-    if is_array(value):
-        array = array_or_none(value)
-        # A NumPy array that each pass makes afresh, with the same contents, is only a constant.
-        contents = None if array is None else contents_of(array)
-        return array.key if array is not None and contents is None else contents
-    if is_flat(value):
-        return len(value), hash(frozenset(value) if is_a(value, set) else tuple(value))
-    if (drawn := state_of(value)) is not None:
-        return drawn
-    if _is_iterator(value):
-        return _position_of(value)
-    if is_a(value, FunctionType):
-        return value.__code__
-    return (
-        getattr(value, "_name_", None)
-        if is_users(type(value)) and hasattr(type(value), "__members__")
-        else None
-    )
+#: The objects of these packages hold the user's data, and no counts or timers of their own.
+_DATA_LIBRARIES = ("collections", "queue", "pint", "astropy", "unyt", "scipy", "xarray")
 
 
 class _Walk(Walk):
     def is_leaf(self, value: Any) -> bool:
         # Compiled code changes no Python state.
-        return super().is_leaf(value) or is_array(value) or is_jitted(value)
+        return is_array(value) or is_jitted(value) or (not is_long(value) and super().is_leaf(value))
+
+    def items_of(self, container: Any) -> list[tuple[Any, Any]]:
+        """A mesh can be a list of a million tuples. `state` sees if one is replaced, so the ends suffice."""
+        if not is_long(container):
+            return super().items_of(container)
+        if is_a(container, set):
+            return []
+        pairs = container.items() if is_a(container, dict) else list(enumerate(container))
+        ends = [
+            *itertools.islice(pairs, MOST_ITEMS // 4),
+            *itertools.islice(reversed(pairs), MOST_ITEMS // 4),
+        ]
+        return [(key, item) for key, item in ends if type(item) not in PLAIN]
 
     def enter_library_object(self, found: Found) -> None:
-        """A library's object keeps counts of its own, as a progress bar does. Only the user's count here."""
-        value = found.value
+        """A library's object may keep counts of its own, as a progress bar does. Only the user's matter."""
+        value, package = found.value, package_of(found.value)
         if is_a(value, BuiltinFunctionType) or type(value).__name__ == "method-wrapper":
             if not is_a(value.__self__, ModuleType):
                 self.follow(found, ".__self__", value.__self__)
-        elif _is_iterator(value) and not is_a(value, GeneratorType):
+        elif is_iterator(value) and not is_a(value, GeneratorType):
             for n, part in enumerate(gc.get_referents(value)):
                 if is_a(part, FunctionType, MethodType, GeneratorType):
                     self.follow(found, f".<part {n}>", part)
-        elif package_of(value) not in ("numba", "numgraph", "cuda", "logging"):
+        elif package not in ("numba", "numgraph", "cuda", "logging"):
+            is_data = package in _DATA_LIBRARIES and "Registry" not in type(value).__name__
             for name, item in attributes_of(value).items():
                 kind = item.__func__ if is_a(item, MethodType) else item
                 kind = kind if is_a(kind, FunctionType) else type(kind)
-                if name in self.changed or is_users(kind):
+                if (is_data and "cache" not in name) or name in self.changed or is_users(kind):
                     self.follow(found, f".{name}", item, key=name)
 
 
@@ -142,44 +87,49 @@ class Block:
         return walk_from(self.frames, self.names, self._extra)
 
 
+class Sight(NamedTuple):
+    """What a loop keeps of its first look, for the times that an outer loop builds it again."""
+
+    #: The ids of all that the body can reach.
+    ids: frozenset[int]
+    #: Whether it can call a library that works on the GPU by itself.
+    has_array_library: bool
+
+
 class Reachable:
     """The state that a block can reach at one moment."""
 
     def __init__(self, block: Block) -> None:
-        self.body, self._walk = block, block.walk()
-        self.values = {found.path: found.value for found in self._walk.found}
-        self.ids = set(map(id, self.values.values()))
-        self._states = {found.path: (found, _state(found.value)) for found in self._walk.found}
-        modules = {id(random), id(np.random), id(random._inst), id(np.random.mtrand._rand)}
-        if "random" in self._walk.named or modules & self.ids:
-            for name, state in (("np.random", _state(np.random.mtrand._rand)), ("random", random.getstate())):
-                self._states[name] = Found(name, None), state
-
-    @property
-    def has_array_library(self) -> bool:
-        """Whether it can call a library that works on the GPU by itself."""
-        if sys.modules.keys().isdisjoint(_ARRAY_LIBRARIES):
-            return False
-        imports = [names_in(function.__code__).imports for function in self._walk.functions]
-        names = [*map(_library_of, self.values.values()), *self.body.names.imports.union(*imports)]
-        return any(name.partition(".")[0] in _ARRAY_LIBRARIES for name in names)
+        self.body, walk = block, block.walk()
+        self.found = {found.path: found for found in walk.found}
+        #: Whether there was too much to look at.
+        self.cut = walk.cut
+        self._states = {
+            path: state(found.value, not path.endswith(f".{found.key}") or found.key in walk.named)
+            for path, found in self.found.items()
+        }
+        ids = frozenset(id(found.value) for found in walk.found)
+        generators = {"np.random": np.random.mtrand._rand, "random": random._inst}
+        if "random" in walk.named or not ids.isdisjoint(map(id, (random, np.random, *generators.values()))):
+            self.found |= {name: Found(name, generator) for name, generator in generators.items()}
+            self._states |= {name: state(generator) for name, generator in generators.items()}
+        self.sight = Sight(ids, _has_array_library(walk, block.names))
 
     def changes_since(self, earlier: Reachable) -> Iterator[tuple[str, str]]:
         """Yield the path and the spelling of all that has changed, come or gone."""
-        for path, (found, state) in (earlier._states | self._states).items():
-            if path not in earlier._states or path not in self._states or earlier._states[path][1] != state:
+        for path, found in (earlier.found | self.found).items():
+            both = path in earlier.found and path in self.found
+            if not both or earlier._states[path] != self._states[path]:
                 yield path, found.shown
 
 
 def _library_of(value: Any) -> str:
-    return (
-        str(vars(value).get("__name__")).partition(".")[0] if is_a(value, ModuleType) else package_of(value)
-    )
+    return str(vars(value).get("__name__")) if is_a(value, ModuleType) else package_of(value)
 
 
-def reads_the_clock(function: Any) -> bool:
-    walk = _Walk({"until": function})
-    values = [found.value for found in walk.found]
-    by_module = any(value is time or value is datetime or value is datetime.datetime for value in values)
-    imported = [v.__name__ for v in values if is_a(v, BuiltinFunctionType) and v.__self__ is time]
-    return any(map(_CLOCKS.fullmatch, [*imported, *(walk.named if by_module else ())]))
+def _has_array_library(walk: Walk, names: Names) -> bool:
+    if sys.modules.keys().isdisjoint(_ARRAY_LIBRARIES):
+        return False
+    imports = names.imports.union(*(names_in(function.__code__).imports for function in walk.functions))
+    modules = {*(_library_of(found.value) for found in walk.found), *imports}
+    return any(name.partition(".")[0] in _ARRAY_LIBRARIES for name in modules)

@@ -50,9 +50,9 @@ class Test(NamedTuple):
 
 
 class Emitter:
-    def __init__(self, settings: Settings, varying: set[Any]) -> None:
+    def __init__(self, settings: Settings, varying: set[Any], sparing: bool) -> None:
         self.settings = settings
-        self.block = Block()
+        self.block = Block(sparing)
         #: A flag that must be set for steps to act. It masks the ended points of a batch.
         self.guard: Expr | None = None
         #: The memory whose contents may differ between the points of a batch.
@@ -138,7 +138,7 @@ class Emitter:
     def conditional(self, test: Test, emit: Callable[[], object], repeats: bool = False) -> None:
         """Add a step that runs what `emit` adds, if or while any point's test holds."""
         outer, added = self.block, self.added
-        body = self.block = Block()
+        body = self.block = Block(outer.sparing)
         self.added = []
         with self.guarded(load(test.flag) if test.flag.storage in self.varying else None):
             emit()

@@ -50,7 +50,7 @@ class Planner:
             self._writes.add(array, array)
         self._unseen_writes = any(item.op.barrier and not item.op.top_level for item in walk(*body.items))
         self._used = origins_in(*body.items)
-        self.out = Emitter(settings, set(self.written))
+        self.out = Emitter(settings, set(self.written), not any(item.without for item in walk(*body.items)))
         #: What each loop index and element stands for, at this point of the plan.
         self.values: dict[Origin, Expr] = {}
         self.live: dict[Storage, None] = {}

@@ -152,7 +152,9 @@ def touched_by(op: ops.Op, guard: Expr | None = None) -> set[Access]:
 class Block:
     """Steps in an order in which they may run, each with those that it must follow."""
 
-    def __init__(self) -> None:
+    def __init__(self, sparing: bool = False) -> None:
+        """With `sparing`, one step may stand for many in the edges. Then no edge may be removed."""
+        self.sparing = sparing
         self.steps: list[Step] = []
         self.touched: set[Access] = set()
         self.has_barrier = False
@@ -171,8 +173,7 @@ class Block:
             self.steps.append(step)
         position, touched = len(self.steps) - 1, set(touched)
         self.touched |= touched
-        # A step that has lost edges cannot stand for those before it.
-        found = self._tracker.add(position, touched, barrier, sparing=not self.ignore)
+        found = self._tracker.add(position, touched, barrier, self.sparing)
         before = (found.keys() - self.ignore) | self.follow
         before = (before | set(step.after)) - {position}
         # CUDA runs a plain chain fastest, so edges that another implies are left out.

@@ -58,7 +58,7 @@ class Bindings:
 
     def watch(self, holders: Holders | None) -> None:
         # The graph refers to them weakly.
-        self._holders = holders
+        self._holders, self._warned = holders, set[int]()
         self.watched = (
             [holder._replace(array=self.moved(holder.array)) for holder in holders.all] if holders else []
         )
@@ -77,6 +77,7 @@ class Bindings:
 
     def note(self, old: Array, new: Array) -> None:
         pair = [(old, new)]
+        self._warned.clear()
         # Only the graph's own arrays are remembered, so that those in between can be freed.
         known = any(contains(present, old) for _, present in self._pairs)
         self._pairs = [(first, _moved(present, pair)) for first, present in self._pairs] + pair * (not known)
@@ -88,7 +89,12 @@ class Bindings:
                 self.watched[n] = holder._replace(value=reference(now))
                 # An update of its nodes may have released the array.
                 used = (array for array, _ in arrays_in(*blueprint.body.items))
-                if holder.is_replaced_by(now) and any(overlap(array, holder.array) for array in used):
+                if (
+                    n not in self._warned
+                    and holder.is_replaced_by(now, self._holders)
+                    and any(overlap(array, holder.array) for array in used)
+                ):
+                    self._warned.add(n)
                     warn(
                         f"`{holder.shown}` has been replaced by another array, but the executable still uses "
                         "the old one. Call sim.rebind(old, new), or write the new contents into the old "
