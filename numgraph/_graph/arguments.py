@@ -88,6 +88,8 @@ def _rebuilt(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
 
 def _normalized(value: Any, label: str) -> Any:
     """Turn arrays into `Array`s, through tuples, and refuse what no kernel can take."""
+    if type(value) in (int, float):
+        return as_expr(value, label)
     value = typesystem.unwrap_hint(value)[0]
     if isinstance(value, tuple):
         return _rebuilt(value, [_normalized(item, label) for item in value])
@@ -149,8 +151,9 @@ def _fits(array: Array, expected: Any, role: str) -> bool:
     if role == "record":
         return _is_record(array) and _type_of(array) == expected
     # Numba takes an array of any type for the declared one. Here only the sign may differ.
-    integers = array.dtype.kind in "iu" and [f"{sign}int{8 * array.itemsize}" for sign in ("", "u")]
-    alike = typesystem.scalar_type(array.dtype) == expected.dtype or str(expected.dtype) in (integers or ())
+    alike = typesystem.scalar_type(array.dtype) == expected.dtype or (
+        array.dtype.kind in "iu" and str(expected.dtype).removeprefix("u") == f"int{8 * array.itemsize}"
+    )
     same = alike and array.ndim == expected.ndim
     return bool(
         same

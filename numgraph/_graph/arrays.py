@@ -161,7 +161,8 @@ class Array:
     @property
     def form(self) -> tuple[Any, ...]:
         """All but where the array lies."""
-        return self.shape, self.strides, self.dtype, tuple((p.position.key, *p[1:]) for p in self.picks)
+        picks = self.picks and tuple((pick.position.key, *pick[1:]) for pick in self.picks)
+        return self.shape, self.strides, self.dtype, picks
 
     @property
     def span(self) -> tuple[int, int]:
@@ -304,9 +305,13 @@ class Array:
 
 def overlap(a: Array, b: Array) -> bool:
     """Whether two arrays may share a byte. It is exact for strided views, unless that is costly."""
-    (a_low, a_high), (b_low, b_high) = a.span, b.span
-    if a.storage.space != b.storage.space or max(a_low, b_low) >= min(a_high, b_high):
+    if a.storage.space != b.storage.space:
         return False
+    (a_low, a_high), (b_low, b_high) = a.span, b.span
+    if max(a_low, b_low) >= min(a_high, b_high):
+        return False
+    if a_low == b_low:
+        return True
     views = host_view(a, a.address + 2**40), host_view(b, b.address + 2**40)
     return bool(np.may_share_memory(*views, max_work=10_000))  # type: ignore[arg-type]
 

@@ -109,7 +109,7 @@ class Expr:
         self, op: str, args: tuple[Expr, ...], dtype: np.dtype, weak: bool = False, data: Any = None
     ) -> None:
         self.op, self.args, self.dtype, self.weak, self.data = op, args, dtype, weak, data
-        self.depth: int = 1 + max((arg.depth for arg in args), default=0)
+        self.depth: int = 1 + max([arg.depth for arg in args]) if args else 1
         self.params: dict[str, Param] = {}
         self.origins: frozenset[Origin] = frozenset([data] if isinstance(data, Origin) else [])
         #: Whether constants and parameters alone decide the value.

@@ -187,7 +187,7 @@ class Node:
         """Refuse an op that cannot stand where this node stands."""
         item = Item(self._serial, op, self._line)
         scopes = list(self._scope.chain())
-        held = list(walk_once(item))
+        held = list(walk_once(item)) if isinstance(op, ops.Embed) else [item]
         if self._scope.depth:
             for inner in held:
                 if inner.op.top_level:

@@ -37,11 +37,15 @@ class Op:
             for item in value if type(value) is tuple else (value,):
                 yield f"{name!r} of a {self.kind}", item, name in self.outputs
 
+    def _operands(self) -> Iterator[tuple[str, Any, bool]]:
+        """Yield at least those of the parts that are arrays or expressions."""
+        return self.parts()
+
     def arrays(self) -> Iterator[tuple[Array, bool]]:
-        return ((value, written) for _, value, written in self.parts() if isinstance(value, Array))
+        return ((value, written) for _, value, written in self._operands() if isinstance(value, Array))
 
     def exprs(self) -> Iterator[Expr]:
-        for _, value, _ in self.parts():
+        for _, value, _ in self._operands():
             if isinstance(value, Expr):
                 yield value
             elif isinstance(value, Array):
@@ -104,8 +108,10 @@ class Launch(Op):
     def parts(self) -> Iterator[tuple[str, Any, bool]]:
         yield "the kernel of a launch", self.code or self.given.kernel, False
         yield f"the launch configuration of kernel {self.name!r}", self.config, False
-        for argument in self.arguments:
-            yield argument.label, argument.value, argument.written
+        yield from self._operands()
+
+    def _operands(self) -> Iterator[tuple[str, Any, bool]]:
+        return ((argument.label, argument.value, argument.written) for argument in self.arguments)
 
 
 @dataclass(frozen=True, eq=False)
