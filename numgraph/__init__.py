@@ -1,16 +1,18 @@
 """Link Numba CUDA kernels into CUDA graphs, and sweep their parameters."""
 
-from numgraph._compile.kernel import Kernel, Linked, compile, link
+from numgraph._api.compile import compile, link
+from numgraph._api.executable import Executable
+from numgraph._api.graph import Graph
+from numgraph._api.sweep import Sweep, sweep
+from numgraph._api.tune import tune
 from numgraph._config import LaunchConfig
 from numgraph._errors import CompileError, DeviceError, Error, GraphError
-from numgraph._graph.arrays import Array
-from numgraph._graph.current import current_graph
-from numgraph._graph.expr import Expr, Param
-from numgraph._graph.graph import Graph
-from numgraph._graph.nodes import Node
-from numgraph._run.executable import Executable
-from numgraph._sweep.sweep import Sweep, sweep
-from numgraph._tune.tune import tune
+from numgraph._graph.arrays import ArrayRef as Array
+from numgraph._graph.expr import Parameter as Param
+from numgraph._graph.expr import Term as Expr
+from numgraph._kernel.kernel import Kernel, Linked
+from numgraph._trace.current import current_graph
+from numgraph._trace.nodes import Node
 from numgraph._tune.tuning import Tuning
 from numgraph._version import __version__
 

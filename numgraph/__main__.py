@@ -11,9 +11,9 @@ import numpy as np
 from numba import cuda
 
 import numgraph as ng
-from numgraph._compile import linker
-from numgraph._compile._numba import toolkit
-from numgraph._run.device import Device, open_device
+from numgraph._devices import open_device
+from numgraph._kernel import linker, toolkit
+from numgraph._run.device import Device
 
 _PACKAGES = ("numpy", "numba", "numba-cuda", "cuda-bindings", "cuda-core", "xarray")
 _EXTRAS = {
@@ -48,7 +48,7 @@ def _sums_are_right(device: Device) -> bool:
 
 
 def _driver_version() -> tuple[int, int] | None:
-    from numgraph._cuda.driver import cu
+    from numgraph._driver.calls import cu
 
     try:
         number = cu.cuDriverGetVersion()[1]
@@ -77,7 +77,7 @@ def main() -> int:
     _show("driver", "for CUDA {}.{}".format(*driver) if driver else "none")
     try:
         device = open_device("cuda")
-        _show("GPU", f"{device.name} ({device.arch})")  # type: ignore[attr-defined]
+        _show("GPU", f"{device.name} ({device.limits.arch})")
         _show("clusters", "yes" if device.capability >= (9, 0) else "no: they need sm_90")  # type: ignore[attr-defined]
     except ng.DeviceError as error:
         device = open_device("cpu")
@@ -90,7 +90,7 @@ def main() -> int:
         if mismatch := _mismatch(driver):
             _show("mismatch", mismatch)
         # The CPU device needs no linker, so a run there would not show that this one works.
-        kernel = ng.compile(_add, "void(int64[::1], int64)", arch=getattr(device, "link_arch", "sm_80"))
+        kernel = ng.compile(_add, "void(int64[::1], int64)", arch=device.limits.arch)
         _show("link", f"right, for {kernel.arch}")
         right = _sums_are_right(device)
     except ng.Error as error:

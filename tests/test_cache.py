@@ -10,7 +10,7 @@ from numba import cuda
 from small_kernels import SIGNATURE, result, run_script
 
 import numgraph as ng
-from numgraph._compile import cache, linker
+from numgraph._kernel import cache, linker
 
 KERNEL = 'extern "C" __global__ void k(int* a) { *a = 1; }'
 OFFSET = 1.0
@@ -30,7 +30,7 @@ def test_a_second_process_skips_nvvm_and_nvjitlink(folder):
     source = """
         import hashlib, os
         from small_kernels import SIGNATURE, add, ng
-        from numgraph._compile import linker
+        from numgraph._kernel import linker
         if os.environ["WARM"]:
             del linker._run_linker, linker.toolkit.compile_ir
         print(hashlib.sha256(ng.compile(add, SIGNATURE, arch="sm_90").cubin).hexdigest())

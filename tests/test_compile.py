@@ -10,7 +10,7 @@ from numba import cuda, types
 from small_kernels import FIRST, SIGNATURE, WARP, add, adding, result, run_script
 
 import numgraph as ng
-from numgraph._compile.entry import link_entry
+from numgraph._kernel.entry import link_entry
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Settings
 

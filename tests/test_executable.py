@@ -6,7 +6,7 @@ from numba import cuda
 from small_kernels import FIRST, WARP, add, adding, result, run_script, scale
 
 import numgraph as ng
-from numgraph._compile import linker
+from numgraph._kernel import linker
 
 
 def test_each_run_goes_on_from_the_last_and_parameters_stay_set(device):

@@ -130,4 +130,4 @@ def test_a_loop_that_was_left_stops_watching():
     with pytest.raises(ng.GraphError, match="still open"):
         g.instantiate("cpu")
     assert type(add[1, 4]).__call__ is original
-    assert sys.modules["numgraph._graph.current"].recording.bodies == 0
+    assert sys.modules["numgraph._trace.current"].recording.bodies == 0

@@ -11,7 +11,7 @@ from numba import cuda
 from small_kernels import FIRST, WARP, add, adding
 
 import numgraph as ng
-from numgraph._compile._numba.toolkit import device_runtime
+from numgraph._kernel.toolkit import device_runtime
 
 pytestmark = pytest.mark.gpu
 

@@ -11,7 +11,7 @@ from numba import cuda
 from small_kernels import FIRST, SIGNATURE, WARP, result
 
 import numgraph as ng
-from numgraph._compile import linker
+from numgraph._kernel import linker
 
 SHIFT = 'extern "C" __device__ double shift(double x) { return x + 1.5; }'
 CALLER = """

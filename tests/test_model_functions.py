@@ -7,7 +7,7 @@ from numba.cuda.random import xoroshiro128p_uniform_float32
 from sweep_models import FIRST, SIZE, shift, shifted, shifting
 
 import numgraph as ng
-from numgraph._run.device import open_device
+from numgraph._devices import open_device
 from numgraph._sweep import solver
 
 each_strategy = pytest.mark.parametrize("strategy", ["update", "batch"])

@@ -6,7 +6,7 @@ from numba import cuda
 
 import numgraph as ng
 from kernels import gray_scott
-from numgraph._compile.entry import link_entry
+from numgraph._kernel.entry import link_entry
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Settings
 

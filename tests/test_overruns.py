@@ -5,7 +5,7 @@ import pytest
 from numba import cuda
 
 import numgraph as ng
-from numgraph._compile.entry import link_entry
+from numgraph._kernel.entry import link_entry
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Settings
 

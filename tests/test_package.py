@@ -42,7 +42,8 @@ SIGNATURES = {
     "Graph.embed": f"child, {NODE}",
     "Graph.join": "*nodes, after=(), name=None",
     "Graph.to_dot": "",
-    "Graph.instantiate": "device=None, *, tuning=None, specialize=True, device_launch=False, checks=False",
+    "Graph.instantiate": "device=None, *, tuning=None, specialize=True, device_launch=False, "
+    "checks=False, optimize=True",
     "Node.update": "**changes",
     "Node.destroy": "",
     "Executable.run": "**params",
@@ -56,8 +57,8 @@ SIGNATURES = {
     "Executable.reset": "",
     "Executable.profile": "",
     "Executable.close": "",
-    "sweep": f"model, points, outputs, {SWEEP}, progress=None, checks=False",
-    "Sweep": f"model, outputs, {SWEEP}, progress=None, checks=False",
+    "sweep": f"model, points, outputs, {SWEEP}, progress=None, checks=False, optimize=True",
+    "Sweep": f"model, outputs, {SWEEP}, progress=None, checks=False, optimize=True",
     "Sweep.close": "",
     "tune": "model, space=None, *, points=None, outputs=None, rtol=0.0, atol=0.0, budget=30.0, device=None, "
     "progress=None",
@@ -89,12 +90,12 @@ def test_the_public_signatures(name):
 
 
 def test_importing_touches_no_gpu_and_no_extra():
-    """Only `_cuda.device` opens a GPU."""
     script = """
 import sys
 import numgraph
+from numgraph._driver import context
 heavy = {"xarray", "pandas", "matplotlib", "zarr", "dask", "distributed", "graphviz", "tqdm"}
-print(sorted(heavy & sys.modules.keys()), "numgraph._cuda.device" in sys.modules)
+print(sorted(heavy & sys.modules.keys()), context._context.cache_info().currsize > 0)
 """
     assert python("-c", script) == "[] False\n"
 
@@ -106,7 +107,7 @@ def test_the_self_check():
 
 
 def test_too_many_nodes_are_refused(monkeypatch):
-    monkeypatch.setattr("numgraph._graph.builder.MAX_NODES", 50)
+    monkeypatch.setattr("numgraph._trace.builder.MAX_NODES", 50)
     g = ng.Graph()
     with pytest.raises(ng.GraphError, match="at most .* nodes"):
         for _ in range(51):

@@ -16,9 +16,9 @@ from small_kernels import FIRST, WARP, add, adding, run_script
 
 import numgraph as ng
 from numgraph import __main__ as self_check
-from numgraph._compile import linker
-from numgraph._compile._numba import typesystem
-from numgraph._cuda.driver import error_for
+from numgraph._driver.calls import error_for
+from numgraph._frontends.numba import typesystem
+from numgraph._kernel import linker
 from numgraph._sweep.cluster import _ranks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Grid size")

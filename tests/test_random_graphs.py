@@ -93,7 +93,7 @@ def latest_first(block):
 @given(seed=SEEDS)
 def test_any_order_that_the_edges_allow_gives_the_same(seed):
     """The CPU runs steps one by one, so this finds a missing edge that a GPU would show only now and then."""
-    plan = state.plan
+    plan = state.lower
 
     def reordered(*args):
         planned = plan(*args)
@@ -101,5 +101,5 @@ def test_any_order_that_the_edges_allow_gives_the_same(seed):
         return planned
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(state, "plan", reordered)
+        patch.setattr(state, "lower", reordered)
         check_program(seed, "cpu")

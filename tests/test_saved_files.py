@@ -122,7 +122,7 @@ def test_an_old_store_that_is_too_slow_to_check_in_full_says_so(first_format, mo
 
 
 def test_new_files_do_not_depend_on_the_compiled_code(tmp_path, monkeypatch):
-    from numgraph._graph import arguments
+    from numgraph._trace import arguments
 
     build = arguments.build_code
     monkeypatch.setattr(

@@ -12,7 +12,7 @@ from numba.cuda import types as nt
 from numba.cuda.extending import intrinsic, overload, overload_method
 
 import numgraph as ng
-from numgraph._compile._numba import frontend
+from numgraph._frontends.numba import frontend
 
 settings = types.ModuleType("settings")
 RATE = 1

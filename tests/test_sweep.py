@@ -7,8 +7,8 @@ from numba.cuda.random import xoroshiro128p_uniform_float32
 from sweep_models import FIRST, SIZE, shift, shifted, shifting
 
 import numgraph as ng
+from numgraph._devices import open_device
 from numgraph._errors import OutOfMemoryError
-from numgraph._run.device import open_device
 from numgraph._sweep import engine
 
 each_entry = pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from numba import cuda
 
 import numgraph as ng
 from kernels import gray_scott
-from numgraph._compile.entry import DIRECT, Layout, link_entry
 from numgraph._cuda.tiling import layout_of
+from numgraph._kernel.entry import DIRECT, Layout, link_entry
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Settings
 from numgraph._plan.traits import traits_of

@@ -9,8 +9,8 @@ import pytest
 from numba import cuda
 
 import numgraph as ng
+from numgraph._api import tune as tune_module
 from numgraph._tune import judge, playoff, search
-from numgraph._tune import tune as tune_module
 from numgraph._tune.space import Gpu, options_of
 from numgraph._tune.subject import Subject
 

@@ -1,1 +1,1 @@
-"""From a Numba kernel to a cubin: IR, generated entries, nvJitLink and the cache."""
+"""The names under which pickles of release 0.1 look for their classes."""

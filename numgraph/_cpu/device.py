@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import platform
 import threading
@@ -15,6 +16,8 @@ import psutil
 from numgraph._cpu.runner import CpuRunner
 from numgraph._errors import GraphError, OutOfMemoryError
 from numgraph._graph.arrays import bytes_at
+from numgraph._plan.limits import Limits
+from numgraph._plan.steps import Call, Program
 from numgraph._run.placement import Placement
 
 _ALIGNMENT = 256
@@ -100,22 +103,36 @@ class CpuStream:
         self.stop[0] = 0
 
 
+@functools.cache
+def _limits(cores: int) -> Limits:
+    return Limits(
+        arch="sm_90a",
+        processors=cores,
+        most_shared=227 * 1024,
+        cache_bytes=2**20,
+        priorities=range(-5, 1),
+        warp=1,
+        fast_shared=False,
+        always_checked=True,
+        allocation_nodes=False,
+        links_code=False,
+    )
+
+
 class CpuDevice:
-    """It checks launches against an H100's limits."""
+    """It checks launches against an H100's limits, and rounds as one does."""
 
     label = "cpu"
-    ordinal: int | None = None
-    priorities = range(-5, 1)
-    most_shared = 227 * 1024
-    cache_bytes = 2**20
+    ordinal = None
 
     @property
-    def processors(self) -> int:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def limits(self) -> Limits:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return _limits(cores)
 
     @property
     def name(self) -> str:
-        return f"{platform.machine()} CPU, {self.processors} cores"
+        return f"{platform.machine()} CPU, {self.limits.processors} cores"
 
     def allocate(self, nbytes: int) -> HostMemory:
         return HostMemory(nbytes)
@@ -132,6 +149,18 @@ class CpuDevice:
 
     def stream(self) -> CpuStream:
         return CpuStream()
+
+    def events(self) -> None:
+        return None
+
+    def precompile(self, programs: Iterable[Program]) -> None:
+        """Do nothing: LLVM compiles for the host one module at a time."""
+
+    def registers(self, step: Call) -> int:
+        return 0
+
+    def resources(self, step: Call) -> dict[str, float]:
+        return {}
 
     def check_reach(self, address: int, what: str) -> None:
         raise GraphError(

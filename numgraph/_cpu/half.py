@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from numgraph._compile.code import Code
-from numgraph._compile.ir import Function, Value, i32, i64
 from numgraph._cpu import libdevice
+from numgraph._kernel.code import Code
+from numgraph._llvm.writer import Function, Value, i32, i64
 
 _BINARY = {
     "+": "fadd",

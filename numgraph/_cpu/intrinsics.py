@@ -8,11 +8,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from numgraph._compile._numba.frontend import HOST_RESHAPE
-from numgraph._compile.code import Code
-from numgraph._compile.ir import Function, Module, Value, i32, i64
 from numgraph._cpu import half, libdevice, printing
 from numgraph._cpu import mailbox as box
+from numgraph._frontends.numba.frontend import HOST_RESHAPE
+from numgraph._kernel.code import Code
+from numgraph._llvm.writer import Function, Module, Value, i32, i64
 
 #: Marks where a thread gives way. The launcher turns it into a jump to the coroutine's end.
 SUSPEND = "ng.suspend"

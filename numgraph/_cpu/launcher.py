@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from numgraph._compile import hostir
-from numgraph._compile.form import Form, stored_type
-from numgraph._compile.instructions import write_thread
-from numgraph._compile.ir import NULL, Module, Value, i32, i64
-from numgraph._compile.rewrite import thread_type
 from numgraph._cpu import mailbox as box
 from numgraph._cpu.intrinsics import SUSPEND
 from numgraph._cpu.retarget import Retargeted, retarget
 from numgraph._errors import CompileError
+from numgraph._kernel.form import Form, stored_type
+from numgraph._kernel.instructions import write_thread
+from numgraph._kernel.rewrite import thread_type
+from numgraph._llvm import hostir
+from numgraph._llvm.writer import NULL, Module, Value, i32, i64
 
 #: The positions in `sizes`.
 GRID, BLOCK, SHARED, POINTS = 0, 3, 6, 7

@@ -10,7 +10,7 @@ import re
 import struct
 from collections.abc import Callable
 
-from numgraph._compile.ir import Function, Value
+from numgraph._llvm.writer import Function, Value
 
 _SUFFIX = {"float": "f32", "double": "f64", "i32": "i32", "i64": "i64"}
 _IN_LLVM = {

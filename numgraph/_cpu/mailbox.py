@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numgraph._compile.ir import Function, Value
+from numgraph._llvm.writer import Function, Value
 
 #: The hidden argument: shared memory, the mailbox, bytes of dynamic shared memory, the lane.
 HOST = "{i8*, i8*, i32, i32}"

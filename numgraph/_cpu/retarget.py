@@ -12,13 +12,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numgraph._compile import hostir
-from numgraph._compile.code import SHARED_ARRAY, Code
-from numgraph._compile.ir import Module
-from numgraph._compile.rewrite import BOUNDS_CHECK, DEFINED, add_argument
 from numgraph._cpu import intrinsics
 from numgraph._cpu.mailbox import HOST
 from numgraph._errors import CompileError
+from numgraph._kernel.code import SHARED_ARRAY, Code
+from numgraph._kernel.rewrite import BOUNDS_CHECK, DEFINED, add_argument
+from numgraph._llvm import hostir
+from numgraph._llvm.writer import Module
 
 _HOST_ARGUMENT = f'{HOST} %"ng.host"'
 _DECLARATION = re.compile(r'^declare (.+?) @"([^"]+)"\((.*)\).*\n?', re.M)

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numgraph._compile import hostir
-from numgraph._compile.ir import Module
 from numgraph._config import launch_threads
 from numgraph._cpu.launcher import Native, build_launcher, jit
 from numgraph._errors import DeviceError, GraphError
 from numgraph._graph import ops
 from numgraph._graph.arrays import bytes_at
-from numgraph._graph.expr import Expr
+from numgraph._graph.expr import Term
+from numgraph._llvm import hostir
+from numgraph._llvm.writer import Module
 from numgraph._plan.steps import Block, Call, Conditional, Entry, Host, Memcpy, Memset, Plain, Step
 from numgraph._run import callbacks
 from numgraph._run.device import launch_error
-from numgraph._run.placement import Parameters, Placement
+from numgraph._run.placement import KernelArguments, Placement
 
 if TYPE_CHECKING:
     from numgraph._cpu.device import CpuStream
@@ -68,7 +68,7 @@ def _interpreter() -> tuple[Callable[..., int], Native]:
     ), native
 
 
-def _can_reach(pointer: Expr) -> bool:
+def _can_reach(pointer: Term) -> bool:
     """Whether a raw pointer, as far as it is known yet, is null or points into this process's memory."""
     while pointer.op == "cast":
         pointer = pointer.args[0]
@@ -154,7 +154,7 @@ class CpuRunner:
             sizes[:7] = *config.grid, *config.block, config.shared_memory
         if id(step.form) not in self._natives:
             self._natives[id(step.form)] = build_launcher(step.form)
-        parameters = Parameters(step.words, self._placement, self._gates, self._cells, self._points)
+        parameters = KernelArguments(step.words, self._placement, self._gates, self._cells, self._points)
         table = np.array(sizes, np.int64)
         self._keep += [parameters, table]
         return [_LAUNCH, self._natives[id(step.form)].address, parameters.address, table.ctypes.data]
@@ -181,7 +181,7 @@ class CpuRunner:
 
     def launch(self, stream: CpuStream, on: Any = None) -> None:
         if on is not None:
-            from numgraph._cuda.interop import wait_on_host
+            from numgraph._driver.interop import wait_on_host
 
             wait_on_host(on)
         stream.submit(self._execute, self._placement.cells.copy(), self._placement.points.copy(), stream.stop)
@@ -201,7 +201,7 @@ class CpuRunner:
 
 def _signal(event: Any, record: bool, stop: np.ndarray) -> None:
     if not isinstance(event, threading.Event):
-        from numgraph._cuda.interop import signal_from_host
+        from numgraph._driver.interop import signal_from_host
 
         signal_from_host(event, record)
     elif record:

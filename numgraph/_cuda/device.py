@@ -6,74 +6,38 @@ import collections
 import functools
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numgraph._compile.entry import Binary
-from numgraph._cuda.driver import call, cu, error_for
-from numgraph._errors import DeviceError, GraphError, OutOfMemoryError
+from numgraph._cuda.stream import CudaStream, Events
+from numgraph._driver.calls import call, cu
+from numgraph._driver.context import Context, Resource, open_context
+from numgraph._errors import GraphError, OutOfMemoryError
 from numgraph._graph.arrays import bytes_at
-from numgraph._run import callbacks
-from numgraph._run.device import NoDeviceError
+from numgraph._kernel.entry import Binary, build_entry
+from numgraph._plan.limits import Limits
+from numgraph._plan.steps import Call, Program
 
 if TYPE_CHECKING:
     from numgraph._cuda.runner import CudaRunner
-    from numgraph._cuda.stream import CudaStream
     from numgraph._run.placement import Placement
 
-#: The first driver with conditional nodes.
-_OLDEST_DRIVER = 12040
 #: What is kept for the next executable or sweep: pinned buffers of each size up to this, and loaded kernels.
 _MOST_SPARE_BYTES, _MOST_SPARES, _RECENT_FUNCTIONS = 2**23, 8, 16
-
-
-def gpu_count() -> int:
-    """Raise `NoDeviceError` only if there is no driver or no GPU. A GPU that cannot be used is no excuse."""
-    try:
-        (code,) = cu.cuInit(0)
-    except Exception:
-        raise NoDeviceError("there is no CUDA driver") from None
-    if code in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
-        raise NoDeviceError(f"there is no usable GPU: {code.name}")
-    if code == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
-        raise DeviceError(
-            f"CUDA does not start ({code.name}). It cannot in a fork of a process that has used it: start "
-            "workers with multiprocessing.get_context('spawn'), or pass device='cpu'."
-        )
-    if code:
-        raise DeviceError(f"{error_for(code, 'starting CUDA')}. To do without the GPU, pass device='cpu'.")
-    return int(call("cuDeviceGetCount"))
+_opening = threading.Lock()
 
 
 def open_cuda(ordinal: int | None) -> CudaDevice:
-    """Open a GPU: by default the one whose context is current, as Numba, CuPy and PyTorch set it."""
-    count = gpu_count()
-    if ordinal is None:
-        ordinal = int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
-    if ordinal >= count:
-        raise (DeviceError if count else NoDeviceError)(
-            f"there is no device cuda:{ordinal}; this machine has {count} GPUs"
-        )
+    ordinal = open_context(ordinal).ordinal
     with _opening:
         return _open(ordinal)
-
-
-_opening = threading.Lock()
 
 
 @functools.cache
 def _open(ordinal: int) -> CudaDevice:
     return CudaDevice(ordinal)
-
-
-class Resource:
-    """A driver object that is released with the last reference to it."""
-
-    def __init__(self, device: CudaDevice, handle: Any, release: str, keep: Any = None) -> None:
-        self.handle, self.keep = handle, keep
-        # At exit the driver cleans up by itself, and may already be gone.
-        weakref.finalize(self, callbacks.outside, device.release, release, handle).atexit = False
 
 
 class Allocation(Resource):
@@ -82,52 +46,27 @@ class Allocation(Resource):
         self.address, self.nbytes = int(handle), nbytes
 
 
-class CudaDevice:
-    """As a context manager, it makes the GPU's primary context current, and then restores the caller's."""
-
+class CudaDevice(Context):
     def __init__(self, ordinal: int) -> None:
-        if (version := call("cuDriverGetVersion")) < _OLDEST_DRIVER:
-            raise DeviceError(
-                f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}; numgraph needs 12.4"
-            )
-        self.ordinal: int | None = ordinal
-        self.label = f"cuda:{ordinal}"
-        self.handle = call("cuDeviceGet", ordinal)
-        self.context = call("cuDevicePrimaryCtxRetain", self.handle)
+        super().__init__(ordinal)
         self.name = call("cuDeviceGetName", 128, self.handle).partition(b"\0")[0].decode()
         self.capability = (
             self.attribute("COMPUTE_CAPABILITY_MAJOR"),
             self.attribute("COMPUTE_CAPABILITY_MINOR"),
         )
-        self.arch = "sm_{}{}".format(*self.capability)
-        #: As Numba does, kernels are linked with the features that only this architecture has.
-        self.link_arch = self.arch + "a" * (self.capability >= (9, 0))
-        self.most_shared = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.cache_bytes = self.attribute("L2_CACHE_SIZE")
-        self.processors = self.attribute("MULTIPROCESSOR_COUNT")
         with self:
             least, greatest = call("cuCtxGetStreamPriorityRange")
-        self.priorities = range(greatest, least + 1)
+        self.limits = Limits(
+            # As Numba does, kernels are linked with the features that only this architecture has.
+            arch="sm_{}{}".format(*self.capability) + "a" * (self.capability >= (9, 0)),
+            processors=self.attribute("MULTIPROCESSOR_COUNT"),
+            most_shared=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            cache_bytes=self.attribute("L2_CACHE_SIZE"),
+            priorities=range(greatest, least + 1),
+        )
         self._functions: weakref.WeakValueDictionary[Any, Resource] = weakref.WeakValueDictionary()
         self._recent: collections.deque[Resource] = collections.deque(maxlen=_RECENT_FUNCTIONS)
         self._spare: dict[int, collections.deque[Allocation]] = {}
-
-    def attribute(self, name: str) -> int:
-        return call(
-            "cuDeviceGetAttribute", getattr(cu.CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_" + name), self.handle
-        )
-
-    def __enter__(self) -> None:
-        call("cuCtxPushCurrent", self.context)
-
-    def __exit__(self, *_: Any) -> None:
-        cu.cuCtxPopCurrent()
-
-    def release(self, function: str, handle: Any) -> None:
-        """Release something. It cannot fail in a way that the caller could mend."""
-        if not cu.cuCtxPushCurrent(self.context)[0]:
-            getattr(cu, function)(handle)
-            cu.cuCtxPopCurrent()
 
     def allocate(self, nbytes: int, memory_type: str = "device") -> Allocation:
         size = max(nbytes, 1)
@@ -172,9 +111,10 @@ class CudaDevice:
         return int(call("cuDeviceTotalMem", self.handle))
 
     def stream(self) -> CudaStream:
-        from numgraph._cuda.stream import CudaStream
-
         return CudaStream(self)
+
+    def events(self) -> Events:
+        return Events(self)
 
     def check_reach(self, address: int, what: str) -> None:
         names = ("DEVICE_ORDINAL", "MEMORY_TYPE", "IS_MANAGED")
@@ -201,6 +141,19 @@ class CudaDevice:
             self._functions[key] = function
             self._recent.append(function)
         return function
+
+    def precompile(self, programs: Iterable[Program]) -> None:
+        from numgraph._cuda.kernels import precompile
+
+        precompile(self, programs)
+
+    def registers(self, step: Call) -> int:
+        return build_entry(step.form, self.limits.arch).registers
+
+    def resources(self, step: Call) -> dict[str, float]:
+        from numgraph._cuda.measure import resources
+
+        return resources(self, step)
 
     def build(self, placement: Placement, errors: list[BaseException], device_launch: bool) -> CudaRunner:
         from numgraph._cuda.runner import CudaRunner

@@ -10,14 +10,15 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from numgraph._compile.entry import DIRECT, Binary, Layout, build_entry
 from numgraph._config import LaunchConfig
-from numgraph._cuda.device import CudaDevice, Resource
-from numgraph._cuda.driver import call, cu
+from numgraph._cuda.device import CudaDevice
 from numgraph._cuda.tiling import layouts_of
-from numgraph._plan.steps import Call, Entry, Gate, Step
+from numgraph._driver.calls import call, cu
+from numgraph._driver.context import Resource
+from numgraph._kernel.entry import DIRECT, Binary, Layout, build_entry
+from numgraph._plan.steps import Call, Entry, Gate, Program, Step
 from numgraph._run.device import launch_error
-from numgraph._run.placement import Parameters, Placement
+from numgraph._run.placement import KernelArguments, Placement
 
 _PORTABLE_CLUSTER = 8
 _ONE_THREAD, _ONE_BLOCK = LaunchConfig(1, 1), LaunchConfig(1, 512)
@@ -41,7 +42,7 @@ def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[Step, Load
     distinct = {(id(step.form), layout): step for step, layout in layouts.items()}
 
     def build(step: Entry) -> Binary:
-        return build_entry(step.form, device.link_arch, layouts[step])
+        return build_entry(step.form, device.limits.arch, layouts[step])
 
     if len(distinct) > 2:
         with ThreadPoolExecutor(min(len(distinct), os.cpu_count() or 1)) as pool:
@@ -69,7 +70,7 @@ def function_attribute(function: Any, name: str, value: int | None = None) -> in
 
 class KernelNode:
     node: Any
-    parameters: Parameters
+    parameters: KernelArguments
     loaded: Resource | None
 
     def __init__(
@@ -116,16 +117,14 @@ class KernelNode:
             each = call(
                 "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, config.threads, config.shared_memory
             )
-            if (blocks := math.prod(config.grid)) > each * device.processors:
-                problem = (
-                    f"its {blocks} blocks are cooperative, and only {each * device.processors} fit at once"
-                )
+            if (blocks := math.prod(config.grid)) > (most := each * device.limits.processors):
+                problem = f"its {blocks} blocks are cooperative, and only {most} fit at once"
                 raise launch_error(step, problem)
 
     def pack(self, placement: Placement, gates: Mapping[Gate, int]) -> None:
         direction = [self._backwards.to_bytes(4, "little")] * self._layout.reversible
         words = [*self.step.words, *direction]
-        self.parameters = Parameters(words, placement, gates, placement.cells, placement.points)
+        self.parameters = KernelArguments(words, placement, gates, placement.cells, placement.points)
         struct = self.struct = cu.CUDA_KERNEL_NODE_PARAMS()
         struct.func, struct.sharedMemBytes = self.function, self.config.shared_memory
         struct.gridDimX, struct.gridDimY, struct.gridDimZ = map(
@@ -174,3 +173,11 @@ class KernelNode:
 
     def set(self, executable: Any) -> None:
         call("cuGraphExecKernelNodeSetParams", executable, self.node, self.struct)
+
+
+def precompile(device: CudaDevice, programs: Iterable[Program]) -> None:
+    steps = (step for program in programs for step in program.block.walk())
+    layouts = layouts_of([step for step in steps if isinstance(step, Entry) and not _is_foreign(step)])
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for form, layout in {(step.form, layout) for step, layout in layouts.items()}:
+            pool.submit(build_entry, form, device.limits.arch, layout)

@@ -4,34 +4,14 @@ from __future__ import annotations
 
 import re
 
-from numgraph._compile.entry import build_entry
-from numgraph._cuda.device import CudaDevice, Resource
-from numgraph._cuda.driver import call
+from numgraph._cuda.device import CudaDevice
 from numgraph._cuda.kernels import function_attribute
-from numgraph._cuda.stream import CudaStream
 from numgraph._cuda.tiling import layout_of
+from numgraph._driver.calls import call
+from numgraph._kernel.entry import build_entry
 from numgraph._plan.steps import Call
 
 _WARP = 32
-
-
-class Events:
-    """Two timed events. A stream records them, or the event nodes of a graph do."""
-
-    def __init__(self, device: CudaDevice) -> None:
-        self.device = device
-        with device:
-            self._events = [Resource(device, call("cuEventCreate", 0), "cuEventDestroy") for _ in range(2)]
-        self.start, self.stop = (event.handle for event in self._events)
-
-    def record(self, event: object, stream: CudaStream) -> None:
-        with self.device:
-            call("cuEventRecord", event, stream.handle)
-
-    def seconds(self) -> float:
-        """Return the time from `start` to `stop`, both of which must have been reached."""
-        with self.device:
-            return call("cuEventElapsedTime", self.start, self.stop) / 1e3
 
 
 def resources(device: CudaDevice, step: Call) -> dict[str, float]:
@@ -41,7 +21,7 @@ def resources(device: CudaDevice, step: Call) -> dict[str, float]:
         if code is None:
             function = call("cuKernelGetFunction", step.launch.given.kernel.handle)
         else:
-            binary = build_entry(step.form, device.link_arch, layout_of(step))
+            binary = build_entry(step.form, device.limits.arch, layout_of(step))
             loaded = device.function(binary, code.options.carveout)
             function = loaded.handle
             found["spill_bytes"] = float(sum(map(int, re.findall(r"(\d+) bytes spill stores", binary.log))))

@@ -9,12 +9,13 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any
 
-from numgraph._cuda import interop
-from numgraph._cuda.device import CudaDevice, Resource
-from numgraph._cuda.driver import call, cu
+from numgraph._cuda.device import CudaDevice
+from numgraph._driver import interop
+from numgraph._driver.calls import call, cu
+from numgraph._driver.context import Resource
 from numgraph._errors import DeviceError
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._plan.steps import Gate, Host, Memcpy, Memset, Plain, Step, stride_of
 from numgraph._run import callbacks
 from numgraph._run.placement import Placement
@@ -55,7 +56,7 @@ class Node:
     def set(self, executable: Any) -> None:
         raise DeviceError("this node cannot be updated in place")
 
-    def addresses(self, *arrays: Array) -> list[Any]:
+    def addresses(self, *arrays: ArrayRef) -> list[Any]:
         return [(self.placement.address(array), array.form) for array in arrays]
 
 

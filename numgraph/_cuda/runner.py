@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from numgraph._cuda import interop
-from numgraph._cuda.device import CudaDevice, Resource
-from numgraph._cuda.driver import add_node, call, cu, error_for
+from numgraph._cuda.device import CudaDevice
 from numgraph._cuda.kernels import KernelNode, load_functions
 from numgraph._cuda.nodes import AllocateNode, MemcpyNode, MemsetNode, Node, Shared, node_for
 from numgraph._cuda.stream import CudaStream
+from numgraph._driver import interop
+from numgraph._driver.calls import add_node, call, cu, error_for
+from numgraph._driver.context import Resource
 from numgraph._errors import DeviceError, GraphError
 from numgraph._plan.steps import Block, Cell, Conditional, Entry, Gate
 from numgraph._run.placement import Placement

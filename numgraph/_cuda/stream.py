@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._cuda import interop
-from numgraph._cuda.device import CudaDevice, Resource
-from numgraph._cuda.driver import NOT_READY, call, cu, error_for
+from numgraph._driver import interop
+from numgraph._driver.calls import NOT_READY, call, cu, error_for
+from numgraph._driver.context import Context, Resource
 
 #: A wait polls, so that Ctrl-C gets through: at full speed for this many seconds, and then with pauses.
 _SPIN, _PAUSE = 0.25, 0.0005
@@ -19,7 +19,7 @@ _SPIN, _PAUSE = 0.25, 0.0005
 class CudaStream:
     """A blocking stream, so CUDA itself orders it with the legacy default stream, both ways."""
 
-    def __init__(self, device: CudaDevice) -> None:
+    def __init__(self, device: Context) -> None:
         self.device = device
         with device:
             self._stream = Resource(device, call("cuStreamCreate", 0), "cuStreamDestroy")
@@ -76,3 +76,22 @@ class CudaStream:
     def abandon(self, must_end: bool) -> None:
         if must_end:
             self.device.release("cuStreamSynchronize", self.handle)
+
+
+class Events:
+    """Two timed events. A stream records them, or the event nodes of a graph do."""
+
+    def __init__(self, device: Context) -> None:
+        self.device = device
+        with device:
+            self._events = [Resource(device, call("cuEventCreate", 0), "cuEventDestroy") for _ in range(2)]
+        self.start, self.stop = (event.handle for event in self._events)
+
+    def record(self, event: object, stream: CudaStream) -> None:
+        with self.device:
+            call("cuEventRecord", event, stream.handle)
+
+    def seconds(self) -> float:
+        """Return the time from `start` to `stop`, both of which must have been reached."""
+        with self.device:
+            return call("cuEventElapsedTime", self.start, self.stop) / 1e3

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from numgraph._compile.entry import DIRECT, Layout
 from numgraph._config import Dim3, launch_threads
-from numgraph._graph.arrays import Array, overlap
+from numgraph._graph.arrays import ArrayRef, overlap
+from numgraph._kernel.entry import DIRECT, Layout
 from numgraph._plan.steps import Call, Entry
 from numgraph._plan.traits import needs_real_threads, traits_of
 
@@ -26,7 +26,7 @@ def _tile(step: Call) -> Dim3:
     if code.options.max_registers or code.options.launch_bounds:
         return DIRECT.tile
     # The entry promises the compiler that no array that is written overlaps another.
-    arrays = [word for word in step.words if isinstance(word, Array)]
+    arrays = [word for word in step.words if isinstance(word, ArrayRef)]
     for array, written in step.launch.arrays():
         if written and sum(overlap(array, other) for other in arrays) > 1:
             return DIRECT.tile

@@ -1,1 +1,1 @@
-"""The description of a graph: arrays, expressions, nodes, edges and loops."""
+"""The immutable description of a graph, and its saved identity."""

@@ -13,12 +13,12 @@ from numpy.lib.stride_tricks import as_strided
 
 from numgraph import _checks as check
 from numgraph._errors import NoValueError, user_line
-from numgraph._graph import current
-from numgraph._graph.expr import Expr, is_scalar, whole_number
+from numgraph._graph.expr import Term, is_scalar, whole_number
+from numgraph._trace import current
 
 if TYPE_CHECKING:
-    from numgraph._graph.graph import Graph
-    from numgraph._graph.nodes import Node
+    from numgraph._api.graph import Graph
+    from numgraph._trace.nodes import Node
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Storage:
     #: The first contents as bytes; `None` means zeros.
     initial: np.ndarray | None = None
     #: Of random states: the seed and the first subsequence.
-    seeding: tuple[Expr, int] | None = None
+    seeding: tuple[Term, int] | None = None
     #: Of the caller's memory: the object that keeps it alive.
     owner: Any = None
     writable: bool = True
@@ -61,8 +61,8 @@ class Storage:
         return self.kind if self.foreign else self
 
     @property
-    def whole(self) -> Array:
-        return Array(self, 0, *self.layout)
+    def whole(self) -> ArrayRef:
+        return ArrayRef(self, 0, *self.layout)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"graph": None, "life": {}}
@@ -74,7 +74,7 @@ class Storage:
 class Pick(NamedTuple):
     """An index that is known only when the graph runs."""
 
-    position: Expr
+    position: Term
     size: int
     stride: int
 
@@ -83,7 +83,9 @@ def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def new_array(kind: str, shape: tuple[int, ...], dtype: np.dtype, order: str = "C", **details: Any) -> Array:
+def new_array(
+    kind: str, shape: tuple[int, ...], dtype: np.dtype, order: str = "C", **details: Any
+) -> ArrayRef:
     strides = (
         c_strides(shape, dtype.itemsize) if order == "C" else c_strides(shape[::-1], dtype.itemsize)[::-1]
     )
@@ -93,7 +95,7 @@ def new_array(kind: str, shape: tuple[int, ...], dtype: np.dtype, order: str = "
     return Storage(kind, nbytes, layout=(shape, strides, dtype), **details).whole
 
 
-def array_of(data: np.ndarray, **details: Any) -> Array:
+def array_of(data: np.ndarray, **details: Any) -> ArrayRef:
     """Make an owned array that starts as a copy of `data`, in Fortran order if `data` is."""
     order: Any = "F" if data.flags.f_contiguous and not data.flags.c_contiguous else "C"
     # The bytes between a record's fields are arbitrary, and must not reach the saved identity.
@@ -110,7 +112,7 @@ def _copy_fields(target: np.ndarray, source: np.ndarray) -> None:
         _copy_fields(target[name], source[name])
 
 
-class Array:
+class ArrayRef:
     """An array in a graph. `Graph.array`, `zeros`, `bind` and `allocate` make one.
 
     It has no contents until the graph is instantiated. Slices, `T`, `reshape`, `view` and record
@@ -161,7 +163,7 @@ class Array:
     @property
     def form(self) -> tuple[Any, ...]:
         """All but where the array lies."""
-        picks = self.picks and tuple((pick.position.key, *pick[1:]) for pick in self.picks)
+        picks = tuple((pick.position.key, *pick[1:]) for pick in self.picks) if self.picks else ()
         return self.shape, self.strides, self.dtype, picks
 
     @property
@@ -190,22 +192,22 @@ class Array:
                 return order
         return "A"
 
-    def replace(self, **changes: Any) -> Array:
+    def replace(self, **changes: Any) -> ArrayRef:
         names = ("storage", "address", "shape", "strides", "dtype", "picks")
-        return Array(**{name: getattr(self, name) for name in names} | changes)
+        return ArrayRef(**{name: getattr(self, name) for name in names} | changes)
 
-    def _through_numpy(self, derive: Any, picks: tuple[Pick, ...] = ()) -> Array:
+    def _through_numpy(self, derive: Any, picks: tuple[Pick, ...] = ()) -> ArrayRef:
         """Let NumPy derive a view from a stand-in whose memory is never touched."""
         # `as_strided` names a record's padding f1, f2 and so on, which can be the names of its fields.
         blank = np.empty(1, (np.void, self.dtype.itemsize))
         shadow = as_strided(blank, self.shape, self.strides).view(self.dtype)
         view = derive(shadow)
         moved = view.ctypes.data - shadow.ctypes.data if view.size else 0
-        return Array(
+        return ArrayRef(
             self.storage, self.address + moved, view.shape, view.strides, view.dtype, self.picks + picks
         )
 
-    def select(self, index: Any) -> tuple[Array, bool]:
+    def select(self, index: Any) -> tuple[ArrayRef, bool]:
         """Return the view that `index` names, and whether it names a single element."""
         if isinstance(index, str):
             if index not in (self.dtype.names or ()):
@@ -219,7 +221,7 @@ class Array:
             raise IndexError(f"{consumed} indices are too many for an array of shape {self.shape}")
         axis, picks = 0, []
         for n, item in enumerate(items):
-            if isinstance(item, Expr):
+            if isinstance(item, Term):
                 if self.shape[axis] == 0:
                     raise IndexError(f"axis {axis} of {self} is empty, so every index is out of range")
                 picks.append(Pick(whole_number(item, "an index"), self.shape[axis], self.strides[axis]))
@@ -248,21 +250,21 @@ class Array:
         return self.shape[0]
 
     @property
-    def T(self) -> Array:
+    def T(self) -> ArrayRef:
         return self.transpose()
 
-    def transpose(self, *axes: Any) -> Array:
+    def transpose(self, *axes: Any) -> ArrayRef:
         return self._through_numpy(lambda shadow: shadow.transpose(*axes))
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: Any) -> ArrayRef:
         """Return a view of another shape. A shape that would need a copy is a `ValueError`."""
         sizes = check.integers(shape[0] if len(shape) == 1 else shape, "shape", -1)
         return self._through_numpy(lambda shadow: shadow.reshape(sizes, copy=False))
 
-    def ravel(self) -> Array:
+    def ravel(self) -> ArrayRef:
         return self.reshape(-1)
 
-    def view(self, dtype: Any) -> Array:
+    def view(self, dtype: Any) -> ArrayRef:
         """Return the same bytes as another dtype."""
         return self._through_numpy(lambda shadow: shadow.view(check.element_type(dtype)))
 
@@ -303,7 +305,7 @@ class Array:
         return f"<Array{name} {self.dtype} {self.shape}>"
 
 
-def overlap(a: Array, b: Array) -> bool:
+def overlap(a: ArrayRef, b: ArrayRef) -> bool:
     """Whether two arrays may share a byte. It is exact for strided views, unless that is costly."""
     if a.storage.space != b.storage.space:
         return False
@@ -322,7 +324,7 @@ def bytes_at(address: int, nbytes: int, owner: Any = None) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-def host_view(array: Array, address: int, owner: Any = None) -> np.ndarray:
+def host_view(array: ArrayRef, address: int, owner: Any = None) -> np.ndarray:
     """Lay `array` over memory at `address`. Indices that are picked at run time become leading axes."""
     shape = (*(pick.size for pick in array.picks), *array.shape)
     strides = (*(pick.stride for pick in array.picks), *array.strides)
@@ -331,7 +333,7 @@ def host_view(array: Array, address: int, owner: Any = None) -> np.ndarray:
     return np.ndarray(shape, array.dtype, memory, array.address - low, strides)
 
 
-def host_buffer(array: Array) -> tuple[np.ndarray, np.ndarray]:
+def host_buffer(array: ArrayRef) -> tuple[np.ndarray, np.ndarray]:
     """Return room for every byte that `array` spans, and the array laid over that room."""
     low, high = array.span
     data = np.empty(high - low, np.uint8)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numgraph._errors import GraphError, Line, refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array
-from numgraph._graph.expr import Expr, Origin, Param
+from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.expr import Origin, Parameter, Term
 from numgraph._graph.order import Access, Tracker, accesses, in_order
 
 if TYPE_CHECKING:
-    from numgraph._graph.graph import Graph
+    from numgraph._api.graph import Graph
 
 MAX_NODES, MAX_NESTING = 500_000, 16
 
@@ -71,7 +71,7 @@ def _own_items(body: Body) -> Iterator[Item]:
             yield from _own_items(inner)
 
 
-def arrays_in(*items: Item) -> Iterator[tuple[Array, bool]]:
+def arrays_in(*items: Item) -> Iterator[tuple[ArrayRef, bool]]:
     return (pair for item in walk(*items) for pair in item.op.arrays())
 
 
@@ -126,8 +126,8 @@ def map_items(body: Body, change: Callable[[Item], Item]) -> Body:
 
 class Blueprint(NamedTuple):
     body: Body
-    params: dict[str, Param]
-    named: dict[str, Array]
+    params: dict[str, Parameter]
+    named: dict[str, ArrayRef]
     #: The graph itself, then those that it embeds.
     graphs: tuple[Graph, ...]
     #: How deep its children are nested.
@@ -139,7 +139,7 @@ class Blueprint(NamedTuple):
     def graph(self) -> Graph:
         return self.graphs[0]
 
-    def exprs(self) -> Iterator[tuple[Expr, Any]]:
+    def exprs(self) -> Iterator[tuple[Term, Any]]:
         return ((expr, item.line) for item in walk(*self.body.items) for expr in item.op.exprs())
 
     def check_complete(self) -> None:

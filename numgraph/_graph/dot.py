@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.blueprint import Body, Item, bodies_of, predecessors
 
 _SHAPES = {"kernel": "box", "loop": "hexagon", "branch": "diamond", "child": "folder"}
@@ -23,7 +23,7 @@ def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(escaped(line) for line in lines if line) + '"'
 
 
-def _array(array: Array) -> str:
+def _array(array: ArrayRef) -> str:
     return array.name or f"{array.dtype}{list(array.shape)}"
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import NoValueError, refusal, user_line, warn
-from numgraph._graph.bytecode import looks_up
 from numgraph._python.authors import is_users_frame
+from numgraph._trace.bytecode import looks_up
 
 if TYPE_CHECKING:
-    from numgraph._graph.nodes import Scope
+    from numgraph._trace.nodes import Scope
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 MAX_DEPTH = 100
@@ -91,7 +91,7 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
-class Expr:
+class Term:
     """A scalar that is computed each time the graph runs.
 
     Parameters, loop indices and array elements are expressions. They combine with numbers through
@@ -106,11 +106,11 @@ class Expr:
     """
 
     def __init__(
-        self, op: str, args: tuple[Expr, ...], dtype: np.dtype, weak: bool = False, data: Any = None
+        self, op: str, args: tuple[Term, ...], dtype: np.dtype, weak: bool = False, data: Any = None
     ) -> None:
         self.op, self.args, self.dtype, self.weak, self.data = op, args, dtype, weak, data
         self.depth: int = 1 + max([arg.depth for arg in args]) if args else 1
-        self.params: dict[str, Param] = {}
+        self.params: dict[str, Parameter] = {}
         self.origins: frozenset[Origin] = frozenset([data] if isinstance(data, Origin) else [])
         #: Whether constants and parameters alone decide the value.
         self.on_host: bool = op not in ("index", "element", "load", "bounds", "checked") and all(
@@ -158,7 +158,7 @@ class Expr:
             )
         return object.__hash__(self)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Expr:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Term:
         if method != "__call__" or keywords or ufunc.nout != 1 or not all(map(is_scalar, operands)):
             raise TypeError(
                 f"np.{ufunc.__name__} takes an expression only with other scalars, and no keywords"
@@ -176,7 +176,7 @@ class Expr:
             self._no_value()
         return getattr(self, function.__name__) if function in (np.real, np.imag) else NotImplemented
 
-    def astype(self, dtype: Any) -> Expr:
+    def astype(self, dtype: Any) -> Term:
         """Convert as NumPy's `astype` does."""
         dtype = check.element_type(dtype)
         if dtype.kind not in "biufc" or self.dtype.kind not in "biufc":
@@ -185,18 +185,18 @@ class Expr:
             raise TypeError(
                 f"converting a complex expression to {dtype} would drop a part; use .real or .imag"
             )
-        return Expr("cast", (self,), dtype)
+        return Term("cast", (self,), dtype)
 
     @property
-    def real(self) -> Expr:
+    def real(self) -> Term:
         return self._part("real") if self.dtype.kind == "c" else self
 
     @property
-    def imag(self) -> Expr:
+    def imag(self) -> Term:
         return self._part("imag") if self.dtype.kind == "c" else constant(self.dtype.type(0), self.weak)
 
-    def _part(self, which: str) -> Expr:
-        return Expr(which, (self,), np.dtype(f"f{self.dtype.itemsize // 2}"), self.weak)
+    def _part(self, which: str) -> Term:
+        return Term(which, (self,), np.dtype(f"f{self.dtype.itemsize // 2}"), self.weak)
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise NoValueError(
@@ -234,11 +234,11 @@ class Expr:
         return self._text(4)
 
 
-class Param(Expr):
+class Parameter(Term):
     """A named scalar that can change between runs. `Graph.param` makes it."""
 
     def __init__(self, name: str, default: Any) -> None:
-        if isinstance(default, Expr) or not is_scalar(default):
+        if isinstance(default, Term) or not is_scalar(default):
             raise TypeError(f"the default of parameter {name!r} must be a number, not {check.shown(default)}")
         first = as_expr(default)
         super().__init__("param", (), first.dtype, first.weak, name)
@@ -249,15 +249,15 @@ class Param(Expr):
 def is_scalar(value: Any) -> bool:
     if isinstance(value, np.generic | np.ndarray):
         return value.ndim == 0 and value.dtype.kind in "biufcmM" and value.dtype.char not in "gG"
-    return isinstance(value, Expr | int | float | complex)
+    return isinstance(value, Term | int | float | complex)
 
 
-def constant(value: Any, weak: bool = False) -> Expr:
-    return Expr("const", (), value.dtype, weak, value)
+def constant(value: Any, weak: bool = False) -> Term:
+    return Term("const", (), value.dtype, weak, value)
 
 
-def as_expr(value: Any, what: str = "the value") -> Expr:
-    if isinstance(value, Expr):
+def as_expr(value: Any, what: str = "the value") -> Term:
+    if isinstance(value, Term):
         return value
     if not is_scalar(value):
         raise TypeError(f"{what} must be a number or an expression, not {check.shown(value)}")
@@ -269,12 +269,12 @@ def as_expr(value: Any, what: str = "the value") -> Expr:
     return constant(number, weak=number.dtype.kind != "u")
 
 
-def promote(value: Expr, dtype: np.dtype) -> Expr:
+def promote(value: Term, dtype: np.dtype) -> Term:
     """Convert as NumPy does without being asked: a Python integer that does not fit is an error."""
     if value.dtype == dtype:
         return value
     if value.op != "const":
-        return Expr("promote", (value,), dtype)
+        return Term("promote", (value,), dtype)
     try:
         with np.errstate(over="ignore"):
             return constant(np.array(value.data.item() if value.weak else value.data, dtype)[()])
@@ -282,12 +282,12 @@ def promote(value: Expr, dtype: np.dtype) -> Expr:
         raise ValueError(f"the integer {value.data} does not fit in {dtype}") from None
 
 
-def condition(value: Any, what: str) -> Expr:
+def condition(value: Any, what: str) -> Term:
     expr = as_expr(value, what)
     return expr if expr.dtype == BOOL else expr.astype(bool)
 
 
-def whole_number(value: Any, what: str) -> Expr:
+def whole_number(value: Any, what: str) -> Term:
     """Read an integer, or an integer expression, as int64."""
     expr = as_expr(value, what)
     if expr.dtype.kind not in "iu" and not (expr.dtype == BOOL and expr.op != "const"):
@@ -301,17 +301,17 @@ def whole_number(value: Any, what: str) -> Expr:
     return promote(expr, INT)
 
 
-def _promoting_type(value: Expr) -> Any:
+def _promoting_type(value: Term) -> Any:
     return _WEAK_TYPES.get(value.dtype.kind, value.dtype) if value.weak else value.dtype
 
 
-def where(test: Any, a: Any, b: Any) -> Expr:
+def where(test: Any, a: Any, b: Any) -> Term:
     choices = as_expr(a), as_expr(b)
     dtype = np.result_type(*(x.dtype.type(0).item() if x.weak else x.dtype for x in choices))
-    return Expr("where", (condition(test, "the condition"), *(promote(x, dtype) for x in choices)), dtype)
+    return Term("where", (condition(test, "the condition"), *(promote(x, dtype) for x in choices)), dtype)
 
 
-def apply(ufunc: np.ufunc, operands: Any, python: bool = False) -> Expr:
+def apply(ufunc: np.ufunc, operands: Any, python: bool = False) -> Term:
     """Build `ufunc(*operands)`. With `python`, it was written as an operator."""
     name, args = ufunc.__name__, [as_expr(operand) for operand in operands]
     if max(arg.depth for arg in args) > MAX_DEPTH:
@@ -328,21 +328,21 @@ def apply(ufunc: np.ufunc, operands: Any, python: bool = False) -> Expr:
     except TypeError as error:
         raise TypeError(f"np.{name} is not defined for {', '.join(str(a.dtype) for a in args)}") from error
     promoted = tuple(promote(arg, dtype) for arg, dtype in zip(args, inputs))
-    result = Expr(name, promoted, output, python and all_weak, data="operator" if python else None)
+    result = Term(name, promoted, output, python and all_weak, data="operator" if python else None)
     if getattr(np, name, None) is not ufunc:
         raise TypeError(f"{name} is not one of NumPy's ufuncs, so an expression cannot use it")
     if name == "power" and output.kind == "c" and not result.on_host and _is_two(promoted[1]):
-        return Expr("square", promoted[:1], output, result.weak)
+        return Term("square", promoted[:1], output, result.weak)
     if not result.on_host and any(dtype.kind not in _ON_DEVICE.get(name, "") for dtype in inputs):
         raise TypeError(f"np.{name} of {inputs[0]} cannot depend on a loop index or an element; use a kernel")
     return result
 
 
-def _is_two(value: Expr) -> bool:
+def _is_two(value: Term) -> bool:
     return value.op == "const" and bool(value.data == 2)
 
 
-def _as_python_would(name: str, args: list[Expr]) -> list[Expr]:
+def _as_python_would(name: str, args: list[Term]) -> list[Term]:
     """Python counts with bools as integers, and makes a float of a negative power."""
     if name not in _BITWISE:
         args = [promote(arg, INT) if arg.dtype == BOOL else arg for arg in args]
@@ -351,7 +351,7 @@ def _as_python_would(name: str, args: list[Expr]) -> list[Expr]:
     return args
 
 
-def substituted(expr: Expr, values: Mapping[Origin, Expr], done: dict[int, Expr] | None = None) -> Expr:
+def substituted(expr: Term, values: Mapping[Origin, Term], done: dict[int, Term] | None = None) -> Term:
     """Replace each loop index and element by its entry in `values`."""
     if not expr.origins:
         return expr
@@ -360,11 +360,11 @@ def substituted(expr: Expr, values: Mapping[Origin, Expr], done: dict[int, Expr]
     done = {} if done is None else done
     if id(expr) not in done:
         args = tuple(substituted(arg, values, done) for arg in expr.args)
-        done[id(expr)] = Expr(expr.op, args, expr.dtype, expr.weak, expr.data)
+        done[id(expr)] = Term(expr.op, args, expr.dtype, expr.weak, expr.data)
     return done[id(expr)]
 
 
-def can_fault(expr: Expr) -> bool:
+def can_fault(expr: Term) -> bool:
     """Whether this one operation can divide an integer by zero, or overflow where Python would not."""
     if expr.dtype.kind not in "iu":
         return False

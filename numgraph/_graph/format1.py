@@ -9,12 +9,12 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-from numgraph._compile.code import Code
 from numgraph._config import LaunchConfig
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.blueprint import Body, Item, bodies_of, walk
-from numgraph._graph.expr import Expr
+from numgraph._graph.expr import Term
+from numgraph._kernel.code import Code
 
 _OPTIONS = ("fastmath", "opt", "debug", "lto", "max_registers", "launch_bounds", "carveout")
 _CONFIG = ("grid", "block", "shared_memory", "priority", "cluster", "cluster_policy", "cooperative", "extent")
@@ -37,13 +37,13 @@ def config_text(config: LaunchConfig) -> str:
 
 def tuning_digest(body: Body) -> str:
     def operand(value: Any) -> Any:
-        if isinstance(value, Array):
+        if isinstance(value, ArrayRef):
             return value.shape, value.strides, str(value.dtype)
         if isinstance(value, LaunchConfig):
             return config_text(value)
         if isinstance(value, Code):
             return code_digest(value)
-        return str(value.dtype) if isinstance(value, Expr) else None
+        return str(value.dtype) if isinstance(value, Term) else None
 
     def describe(item: Item) -> Any:
         op = item.op

@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from numgraph import _checks as check
-from numgraph._compile.code import Code
 from numgraph._config import LaunchConfig
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.blueprint import Body, Item, bodies_of, walk
-from numgraph._graph.expr import Expr, Origin
+from numgraph._graph.expr import Origin, Term
+from numgraph._kernel.code import Code
 from numgraph._python.fingerprint import Fingerprint, array_digest, dtype_description, fingerprint
 from numgraph._python.source import digest
 
@@ -133,7 +133,7 @@ def _launch(config: LaunchConfig) -> Any:
     return threads, config.shared_memory, config.cluster, config.cooperative
 
 
-def _form(array: Array) -> Any:
+def _form(array: ArrayRef) -> Any:
     return array.shape, array.strides, dtype_description(array.dtype)
 
 
@@ -161,7 +161,7 @@ class _Description:
         self.identity, self.swept = identity, swept
         self.lists: dict[str, list[Any]] = {"launches": [], "shapes": [], "constants": []}
         self._numbers: dict[Storage | Origin, int] = {}
-        self._expressions: dict[int, tuple[Expr, str, str]] = {}
+        self._expressions: dict[int, tuple[Term, str, str]] = {}
         self._parameters: set[str] = set()
 
     def body(self, body: Body) -> Any:
@@ -182,10 +182,10 @@ class _Description:
         return op.kind, self.operand(tuple(operands)), edits, list(map(self.body, bodies_of(item)))
 
     def operand(self, value: Any) -> Any:
-        if isinstance(value, Array):
+        if isinstance(value, ArrayRef):
             self.lists["shapes"].append((value.address, _form(value), [pick[1:] for pick in value.picks]))
             return self._storage(value.storage), [self.operand(pick.position) for pick in value.picks]
-        if isinstance(value, Expr):
+        if isinstance(value, Term):
             shape, constants = self._expression(value)
             self.lists["constants"].append(constants)
             return shape
@@ -201,7 +201,7 @@ class _Description:
             self.identity.add("contents", contents, self.operand(storage.seeding))
         return self._numbers[storage]
 
-    def _expression(self, expr: Expr) -> tuple[str, str]:
+    def _expression(self, expr: Term) -> tuple[str, str]:
         """Return a digest of all but its constants, and one of those."""
         if id(expr) not in self._expressions:
             parts, detail = [self._expression(arg) for arg in expr.args], None
@@ -224,7 +224,7 @@ def add_graph(
     identity: Identity,
     body: Body,
     defaults: Mapping[str, bytes],
-    arrays: Mapping[str, Array],
+    arrays: Mapping[str, ArrayRef],
     swept: Collection[str],
 ) -> None:
     """Add all that decides the results. `arrays` are those that are read or set by name."""

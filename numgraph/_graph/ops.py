@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from numgraph._compile.code import Code
 from numgraph._config import LaunchConfig
-from numgraph._graph.arrays import Array
-from numgraph._graph.expr import Expr
+from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.expr import Term
+from numgraph._kernel.code import Code
 
 if TYPE_CHECKING:
     from numgraph._graph.rotation import Rotation
 
-Rename = Callable[[Array], Array]
+Rename = Callable[[ArrayRef], ArrayRef]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,23 +41,23 @@ class Op:
         """Yield at least those of the parts that are arrays or expressions."""
         return self.parts()
 
-    def arrays(self) -> Iterator[tuple[Array, bool]]:
-        return ((value, written) for _, value, written in self._operands() if isinstance(value, Array))
+    def arrays(self) -> Iterator[tuple[ArrayRef, bool]]:
+        return ((value, written) for _, value, written in self._operands() if isinstance(value, ArrayRef))
 
-    def exprs(self) -> Iterator[Expr]:
+    def exprs(self) -> Iterator[Term]:
         for _, value, _ in self._operands():
-            if isinstance(value, Expr):
+            if isinstance(value, Term):
                 yield value
-            elif isinstance(value, Array):
+            elif isinstance(value, ArrayRef):
                 yield from (pick.position for pick in value.picks)
 
-    def map(self, rename: Rename, lower: Callable[[Expr], Expr] = lambda expr: expr) -> Self:
+    def map(self, rename: Rename, lower: Callable[[Term], Term] = lambda expr: expr) -> Self:
         """Return the op with each array and expression replaced."""
 
         def convert(value: Any) -> Any:
-            if isinstance(value, Array):
+            if isinstance(value, ArrayRef):
                 return rename(value)
-            if isinstance(value, Expr):
+            if isinstance(value, Term):
                 return lower(value)
             if isinstance(value, Argument):
                 return value._replace(value=convert(value.value))
@@ -118,9 +118,9 @@ class Launch(Op):
 class Fill(Op):
     kind = "fill"
     outputs = ("dst",)
-    dst: Array
+    dst: ArrayRef
     #: An expression of `dst`'s dtype, or the bytes of one element.
-    value: Expr | bytes
+    value: Term | bytes
     given: Given
 
     def parts(self) -> Iterator[tuple[str, Any, bool]]:
@@ -132,16 +132,16 @@ class Fill(Op):
 class Copy(Op):
     kind = "copy"
     outputs = ("dst",)
-    dst: Array
-    src: Array
+    dst: ArrayRef
+    src: ArrayRef
 
 
 @dataclass(frozen=True, eq=False)
 class Swap(Op):
     kind = "swap"
     outputs = ("a", "b")
-    a: Array
-    b: Array
+    a: ArrayRef
+    b: ArrayRef
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,8 +149,8 @@ class Reduce(Op):
     kind = "reduce"
     outputs = ("out",)
     op: str
-    src: Array
-    out: Array
+    src: ArrayRef
+    out: ArrayRef
     axis: tuple[int, ...] | None
 
 
@@ -159,10 +159,10 @@ class Read(Op):
     """The moment at which an element is read. It is hidden from the user."""
 
     kind = "read"
-    src: Array
-    element: Expr
+    src: ArrayRef
+    element: Term
 
-    def exprs(self) -> Iterator[Expr]:
+    def exprs(self) -> Iterator[Term]:
         return (pick.position for pick in self.src.picks)
 
 
@@ -171,7 +171,7 @@ class Allocate(Op):
     kind = "allocate"
     outputs = ("array",)
     top_level = True
-    array: Array
+    array: ArrayRef
     device: int | None
     memory_type: str
     peer_access: tuple[int, ...]
@@ -182,7 +182,7 @@ class Free(Op):
     kind = "free"
     outputs = ("array",)
     top_level = True
-    array: Array
+    array: ArrayRef
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +198,7 @@ class Barrier(Op):
 class Callback(Barrier):
     kind = "callback"
     fn: Callable[..., Any]
-    operands: tuple[Array, ...]
+    operands: tuple[ArrayRef, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,7 +218,7 @@ class Capture(Op):
     kind = "capture"
     outputs = ("operands",)
     fn: Callable[..., Any]
-    operands: tuple[Array, ...]
+    operands: tuple[ArrayRef, ...]
 
     @property
     def barrier(self) -> bool:
@@ -243,21 +243,21 @@ class Branch(Op):
     """Runs the body whose case equals `selector`, or else the body with no case."""
 
     kind = "branch"
-    selector: Expr
+    selector: Term
 
 
 @dataclass(frozen=True, eq=False)
 class Loop(Op):
     kind = "loop"
     outputs = ("count", "rotating")
-    start: Expr
-    stop: Expr
-    step: Expr
-    count: Array | None
-    index: Expr | None = None
-    until: Expr | None = None
+    start: Term
+    stop: Term
+    step: Term
+    count: ArrayRef | None
+    index: Term | None = None
+    until: Term | None = None
     #: The arrays that trade places, one cycle after another, and the length of each cycle.
-    rotating: tuple[Array, ...] = ()
+    rotating: tuple[ArrayRef, ...] = ()
     cycles: tuple[int, ...] = ()
 
     @property

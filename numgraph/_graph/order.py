@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import ArrayRef
 
 T = TypeVar("T", bound=Hashable)
 _CROWD = 32
@@ -20,7 +20,7 @@ class Access(NamedTuple):
     written: bool
 
 
-def accesses(arrays: Iterable[tuple[Array, bool]], lifetime: bool = False) -> set[Access]:
+def accesses(arrays: Iterable[tuple[ArrayRef, bool]], lifetime: bool = False) -> set[Access]:
     """List what is touched. `lifetime` marks an allocation or a free, which every use must respect."""
     found = set()
     for array, written in arrays:

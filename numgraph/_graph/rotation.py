@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numgraph._errors import GraphError, Line, refusal
-from numgraph._graph.arrays import Array, overlap
+from numgraph._graph.arrays import ArrayRef, overlap
 from numgraph._graph.spans import SpanIndex
 
 MAX_CYCLE = 8
@@ -20,8 +20,8 @@ class Move(NamedTuple):
     """A place that held `old` in one pass holds `new` in the next. The place is a variable or an operand."""
 
     place: str
-    old: Array
-    new: Array
+    old: ArrayRef
+    new: ArrayRef
     line: Line
     variable: bool = False
 
@@ -35,14 +35,14 @@ class Move(NamedTuple):
         )
 
 
-def _addresses(array: Array) -> np.ndarray:
+def _addresses(array: ArrayRef) -> np.ndarray:
     total = np.array([array.address])
     for size, stride in (*zip(array.shape, array.strides), *(pick[1:] for pick in array.picks)):
         total = np.add.outer(total, np.arange(size) * stride).ravel()
     return total
 
 
-def contains(outer: Array, inner: Array) -> bool:
+def contains(outer: ArrayRef, inner: ArrayRef) -> bool:
     (low, high), (inner_low, inner_high) = outer.span, inner.span
     if outer.storage.space != inner.storage.space or inner_low < low or inner_high > high:
         return False
@@ -53,23 +53,23 @@ def contains(outer: Array, inner: Array) -> bool:
     return bool(np.all(wanted + inner.itemsize <= nearest + outer.itemsize))
 
 
-def shifted(array: Array, old: Array, new: Array) -> Array:
+def shifted(array: ArrayRef, old: ArrayRef, new: ArrayRef) -> ArrayRef:
     return array.replace(storage=new.storage, address=array.address - old.address + new.address)
 
 
 class Rotation:
     """After each pass, whatever held a member of a cycle holds the next member."""
 
-    def __init__(self, members: Sequence[Array] = (), lengths: Sequence[int] = ()) -> None:
+    def __init__(self, members: Sequence[ArrayRef] = (), lengths: Sequence[int] = ()) -> None:
         ends = list(itertools.accumulate(lengths))
         self.cycles = [tuple(members[end - length : end]) for end, length in zip(ends, lengths)]
         self.period = math.lcm(*lengths)
-        self._places: SpanIndex[tuple[tuple[Array, ...], int]] = SpanIndex()
+        self._places: SpanIndex[tuple[tuple[ArrayRef, ...], int]] = SpanIndex()
         for cycle in self.cycles:
             for n, member in enumerate(cycle):
                 self._places.add(member, (cycle, n))
 
-    def after(self, passes: int, array: Array) -> Array:
+    def after(self, passes: int, array: ArrayRef) -> ArrayRef:
         """Return what stands where `array` stood, `passes` passes later."""
         if passes % self.period and array.size:
             for cycle, n in self._places.near(array):
@@ -77,7 +77,7 @@ class Rotation:
                     return shifted(array, cycle[n], cycle[(n + passes) % len(cycle)])
         return array
 
-    def swaps(self, passes: int) -> Iterator[tuple[Array, Array]]:
+    def swaps(self, passes: int) -> Iterator[tuple[ArrayRef, ArrayRef]]:
         """Yield the exchanges that bring each array's contents home, if the loop ends after `passes`."""
         for cycle in self.cycles:
             length = len(cycle)
@@ -86,7 +86,7 @@ class Rotation:
                 yield from ((cycle[a], cycle[b]) for a, b in itertools.pairwise(orbit))
 
 
-def _unit(move: Move) -> tuple[Array, Array]:
+def _unit(move: Move) -> tuple[ArrayRef, ArrayRef]:
     """Return what rotates for a move. An operand that no variable explains stands for its whole array."""
     old, new = move.old.storage, move.new.storage
     alike = old is not new and not old.foreign and old.layout == new.layout
@@ -99,8 +99,8 @@ def explain(moves: Iterable[Move], complete: bool) -> Rotation:
     """Find the rotation behind `moves`, or refuse. Until the period is `complete`, cycles may be open."""
     moves = [move for move in moves if move.old.size or move.new.size]
     changed = [move for move in moves if move.old.key != move.new.key]
-    units: list[tuple[Array, Array, Move]] = []
-    sources: SpanIndex[tuple[Array, Array, Move]] = SpanIndex()
+    units: list[tuple[ArrayRef, ArrayRef, Move]] = []
+    sources: SpanIndex[tuple[ArrayRef, ArrayRef, Move]] = SpanIndex()
     for move in sorted(changed, key=lambda move: (not move.variable, -move.old.nbytes)):
         if move.old.form != move.new.form:
             raise move.refused("and they differ in shape, strides, dtype or index")
@@ -113,13 +113,13 @@ def explain(moves: Iterable[Move], complete: bool) -> Rotation:
                 contains(old, move.old) and shifted(move.old, old, new).key == move.new.key
             ):
                 raise cause.refused(f"while {move.place}, which shares its memory, does not change with it")
-    targets: SpanIndex[Array] = SpanIndex()
+    targets: SpanIndex[ArrayRef] = SpanIndex()
     for _, new, cause in units:
         if any(overlap(new, other) for other in targets.near(new)):
             raise cause.refused("but no exchange of arrays explains it")
         targets.add(new, new)
     following = {old.key: (new, cause) for old, new, cause in units}
-    members: list[Array] = []
+    members: list[ArrayRef] = []
     lengths, placed = [], set[Any]()
     for first, _, cause in units:
         cycle = [first]

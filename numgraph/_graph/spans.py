@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import ArrayRef
 
 T = TypeVar("T")
 
@@ -16,13 +16,13 @@ class SpanIndex(Generic[T]):
     def __init__(self) -> None:
         self._spaces: dict[Any, dict[int, dict[int, list[tuple[int, int, T]]]]] = {}
 
-    def add(self, array: Array, item: T) -> None:
+    def add(self, array: ArrayRef, item: T) -> None:
         low, high = array.span
         shift = (high - low).bit_length()
         grid = self._spaces.setdefault(array.storage.space, {}).setdefault(shift, {})
         grid.setdefault(low >> shift, []).append((low, high, item))
 
-    def near(self, array: Array) -> Iterator[T]:
+    def near(self, array: ArrayRef) -> Iterator[T]:
         """Yield the item of each array whose span meets that of `array`."""
         low, high = array.span
         for shift, grid in self._spaces.get(array.storage.space, {}).items():

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._compile.faults import Fault
-from numgraph._compile.form import Instruction
-from numgraph._graph.expr import COMPARISONS, LIBDEVICE, Expr, can_fault
+from numgraph._graph.expr import COMPARISONS, LIBDEVICE, Term, can_fault
+from numgraph._kernel.faults import Fault
+from numgraph._kernel.form import Instruction
 
 _COMPARE = dict(zip(COMPARISONS, ("lt", "le", "gt", "ge", "eq", "ne")))
 _PLAIN = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
@@ -96,7 +96,7 @@ class Arithmetic:
         converted = [self.cast(part, kind) for part in parts]
         return (self.op("or", *converted) if len(parts) == 2 else converted[0],)
 
-    def apply(self, expr: Expr, args: list[Parts]) -> Parts:
+    def apply(self, expr: Term, args: list[Parts]) -> Parts:
         """Write one operation of an expression, whose operands are written."""
         op = expr.op
         if op in ("cast", "promote"):
@@ -120,7 +120,7 @@ class Arithmetic:
         result = self._real(expr, values[0], values[-1])
         return (self.cast(result, kind_of(expr.dtype)),)
 
-    def _real(self, expr: Expr, a: int, b: int) -> int:
+    def _real(self, expr: Term, a: int, b: int) -> int:
         op, kind = expr.op, self.kind(a)
         if op in _COMPARE:
             return self._compare(_COMPARE[op], a, b)
@@ -160,7 +160,7 @@ class Arithmetic:
         )
         self.fault(self.test("ge", self.math("fabs", size), 2.0**63), Fault.OVERFLOW)
 
-    def _integer(self, expr: Expr, a: int, b: int) -> int:
+    def _integer(self, expr: Term, a: int, b: int) -> int:
         op, zero = expr.op, self.like(a, 0)
         if op in ("floor_divide", "remainder", "fmod"):
             return self._divide_integers(expr, a, b)
@@ -194,7 +194,7 @@ class Arithmetic:
             self.test("gt", a, 0), self.like(a, 1), self.select(self.test("lt", a, 0), self.like(a, -1), rest)
         )
 
-    def _divide_integers(self, expr: Expr, a: int, b: int) -> int:
+    def _divide_integers(self, expr: Term, a: int, b: int) -> int:
         by_zero = self.test("eq", b, 0)
         if can_fault(expr):
             self.fault(by_zero, Fault.ZERO_DIVISION)
@@ -239,7 +239,7 @@ class Arithmetic:
             self.test("xor", self.emit("bits", "i" + width, a), -(2 ** (8 * int(width) - 1))),
         )
 
-    def _float(self, expr: Expr, a: int, b: int) -> int:
+    def _float(self, expr: Term, a: int, b: int) -> int:
         op = expr.op
         if op in ("floor_divide", "remainder"):
             return self._divide_floats(op, a, b)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._compile.faults import STATUS, Fault
-from numgraph._compile.form import Form
-from numgraph._graph.arrays import Array, Storage
-from numgraph._graph.expr import Expr
+from numgraph._graph.arrays import ArrayRef, Storage
+from numgraph._graph.expr import Term
 from numgraph._graph.ops import Argument
+from numgraph._kernel.faults import STATUS, Fault
+from numgraph._kernel.form import Form
 from numgraph._plan.arithmetic import Arithmetic, Parts, kind_of
 from numgraph._plan.host import may_fault
 from numgraph._plan.steps import (
@@ -62,7 +62,7 @@ def bind(block: Block, settings: Settings, varying: Iterable[Any]) -> Program:
             form = binder.call(step) if isinstance(step, Call) else binder.control(step)
             step.form, step.words = tables.forms.setdefault(form, form), tuple(binder.words)
             spaces |= {
-                word.storage for word in step.words if isinstance(word, Array) and not word.storage.foreign
+                word.storage for word in step.words if isinstance(word, ArrayRef) and not word.storage.foreign
             }
     # In a fixed order, so that a program planned again after an edit finds its working memory in place.
     program.storages = sorted(spaces | {status}, key=lambda storage: (storage.nbytes, storage.serial))
@@ -105,7 +105,7 @@ class _Binder(Arithmetic):
     def moved(self, pointer: int, count: int, stride: int) -> int:
         return self.emit("offset", "ptr", pointer, self.op("mul", count, stride))
 
-    def pointer(self, array: Array) -> int:
+    def pointer(self, array: ArrayRef) -> int:
         pointer, storage = self.word("ptr", array), array.storage
         if storage in self.program.replicated:
             pointer = self.moved(pointer, self.emit("point", "i8"), self.size(stride_of(storage)))
@@ -121,7 +121,7 @@ class _Binder(Arithmetic):
         self.faults.append((outside, self.literal("i8", int(Fault.INDEX)), index, length))
         return self.select(outside, self.literal("i8", 0), wrapped)
 
-    def _each_part(self, array: Array) -> list[tuple[int, str, int]]:
+    def _each_part(self, array: ArrayRef) -> list[tuple[int, str, int]]:
         """Return the pointer, kind and alignment of each part of an element."""
         kind, pointer = kind_of(array.dtype), self.pointer(array)
         width = int(kind[1])
@@ -131,17 +131,17 @@ class _Binder(Arithmetic):
             (self.emit("offset", "ptr", pointer, self.literal("i8", n)), kind, alignment) for n in offsets
         ]
 
-    def load(self, array: Array) -> Parts:
+    def load(self, array: ArrayRef) -> Parts:
         return tuple(
             self.emit("load", kind, pointer, data=align) for pointer, kind, align in self._each_part(array)
         )
 
-    def value(self, expr: Expr) -> Parts:
+    def value(self, expr: Term) -> Parts:
         if expr.key not in self._values:
             self._values[expr.key] = self._value(expr)
         return self._values[expr.key]
 
-    def _value(self, expr: Expr) -> Parts:
+    def _value(self, expr: Term) -> Parts:
         kind = kind_of(expr.dtype)
         offsets = range(0, expr.dtype.itemsize, int(kind[1]))
         if expr.op == "const":
@@ -162,17 +162,17 @@ class _Binder(Arithmetic):
             return (self.in_range(args[0][0], expr.data),)
         return args[0] if expr.op in ("index", "checked") else self.apply(expr, args)
 
-    def _from_host(self, expr: Expr, kind: str, offset: int) -> int:
+    def _from_host(self, expr: Term, kind: str, offset: int) -> int:
         program = self.program
         if not (self.settings.swept or frozenset()).intersection(expr.params):
             return self.word(kind, Cell(self.tables.position(program.cells, expr, expr.key), offset))
         if expr.key not in program.columns:
             program.columns[expr.key] = expr, Storage("scratch", CELL_BYTES)
             program.replicated.add(program.columns[expr.key][1])
-        return self.load(Array(program.columns[expr.key][1], offset, (), (), np.dtype(kind)))[0]
+        return self.load(ArrayRef(program.columns[expr.key][1], offset, (), (), np.dtype(kind)))[0]
 
     def _status(self, site: Site) -> tuple[int, int]:
-        record = Array(self.program.status, 0, (), (), STATUS)
+        record = ArrayRef(self.program.status, 0, (), (), STATUS)
         return self.pointer(record), self.word(
             "i8", _bytes(self.tables.position(self.program.sites, site, site))
         )
@@ -196,7 +196,7 @@ class _Binder(Arithmetic):
             return [self.emit("address", "ptr", *self.value(value))]
         if argument.role == "alias":
             return []
-        return [self.pointer(value)] if isinstance(value, Array) else list(self.value(value))
+        return [self.pointer(value)] if isinstance(value, ArrayRef) else list(self.value(value))
 
     def call(self, step: Call) -> Form:
         launch, batched = step.launch, self.settings.batched
@@ -228,7 +228,7 @@ class _Binder(Arithmetic):
         )
 
     def _whole_word(self, value: Any) -> Word:
-        if not isinstance(value, Expr):
+        if not isinstance(value, Term):
             return value
         if value.op == "const":
             return value.data.tobytes()

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numgraph._compile._numba import typesystem
 from numgraph._config import LaunchConfig
-from numgraph._graph.arguments import make_launch
-from numgraph._graph.arrays import Array
+from numgraph._frontends.numba import typesystem
+from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.ops import Launch
+from numgraph._trace.arguments import make_launch
 
 
 def fill(dst: Any, value: Any) -> None:
@@ -68,7 +68,7 @@ def launch(kernel: Callable[..., None], *args: Any) -> Launch:
     """Launch a thread for each element of the first argument. One compile serves all strides."""
     signature = tuple(
         typesystem.array_type(arg.dtype, arg.ndim, "A", False)
-        if isinstance(arg, Array)
+        if isinstance(arg, ArrayRef)
         else typesystem.scalar_type(arg.dtype)
         for arg in args
     )

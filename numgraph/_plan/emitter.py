@@ -10,9 +10,9 @@ import numpy as np
 
 from numgraph._errors import Line
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, Pick, new_array
+from numgraph._graph.arrays import ArrayRef, Pick, new_array
 from numgraph._graph.blueprint import Item
-from numgraph._graph.expr import BOOL, INT, Expr, constant
+from numgraph._graph.expr import BOOL, INT, Term, constant
 from numgraph._graph.order import Access, accesses
 from numgraph._plan.steps import (
     Block,
@@ -32,20 +32,20 @@ from numgraph._plan.steps import (
 TRUE = constant(np.True_)
 
 
-def load(array: Array) -> Expr:
-    return Expr("load", tuple(pick.position for pick in array.picks), array.dtype, data=array)
+def load(array: ArrayRef) -> Term:
+    return Term("load", tuple(pick.position for pick in array.picks), array.dtype, data=array)
 
 
-def checked(value: Expr, picks: Iterable[Pick] = (), others: Iterable[Expr] = ()) -> Expr:
+def checked(value: Term, picks: Iterable[Pick] = (), others: Iterable[Term] = ()) -> Term:
     """Return `value`, made to fault if an index of `picks` is out of range or one of `others` faults."""
-    checks = (*(Expr("bounds", (pick.position,), INT, data=pick.size) for pick in picks), *others)
-    return Expr("checked", (value, *checks), value.dtype) if checks else value
+    checks = (*(Term("bounds", (pick.position,), INT, data=pick.size) for pick in picks), *others)
+    return Term("checked", (value, *checks), value.dtype) if checks else value
 
 
 class Test(NamedTuple):
     """A condition that has been evaluated, and can open a conditional step."""
 
-    flag: Array
+    flag: ArrayRef
     gate: Gate
 
 
@@ -54,16 +54,16 @@ class Emitter:
         self.settings = settings
         self.block = Block(sparing)
         #: A flag that must be set for steps to act. It masks the ended points of a batch.
-        self.guard: Expr | None = None
+        self.guard: Term | None = None
         #: The memory whose contents may differ between the points of a batch.
         self.varying = varying
         self.item = Item(-1, ops.Join(), Line("", 0))
         #: The positions of the steps that have been added to this block, in order.
         self.added: list[int] = []
-        self._scratch: dict[Any, Array] = {}
+        self._scratch: dict[Any, ArrayRef] = {}
         self._touched: dict[Any, set[Access]] = {}
 
-    def scratch(self, shape: tuple[int, ...], dtype: np.dtype, purpose: Any = None) -> Array:
+    def scratch(self, shape: tuple[int, ...], dtype: np.dtype, purpose: Any = None) -> ArrayRef:
         """Return working memory. All passes of a loop share what one node asks for with one `purpose`."""
         key = self.item.serial, shape, dtype, purpose
         if purpose is None or key not in self._scratch:
@@ -85,7 +85,7 @@ class Emitter:
     def call(self, launch: ops.Launch, specialize: bool) -> None:
         self.add_op(Call(launch, self.guard, specialize, self.item.line), launch)
 
-    def varies(self, value: Expr) -> bool:
+    def varies(self, value: Term) -> bool:
         """Whether the points of a batch may disagree on `value`, or on whether it is computed at all."""
         swept = self.settings.swept
         if swept is None:
@@ -95,8 +95,8 @@ class Emitter:
 
     def store(
         self,
-        target: Array,
-        value: Expr,
+        target: ArrayRef,
+        value: Term,
         *,
         flag: bool = False,
         gate: Gate | None = None,
@@ -112,19 +112,19 @@ class Emitter:
         touched = accesses([(target, True), *((array, False) for array in reads)])
         self.add(Control([Store(target, value, self.guard, site, flag, gate)]), touched, last)
 
-    def test(self, condition: Expr) -> Test:
+    def test(self, condition: Term) -> Test:
         result = Test(self.scratch((), BOOL), Gate())
         self.store(result.flag, condition, flag=True, gate=result.gate)
         return result
 
     @contextmanager
-    def guarded(self, guard: Expr | None) -> Iterator[None]:
+    def guarded(self, guard: Term | None) -> Iterator[None]:
         before, self.guard = self.guard, guard
         yield
         self.guard = before
 
     @contextmanager
-    def if_in_range(self, *arrays: Array) -> Iterator[Array | None]:
+    def if_in_range(self, *arrays: ArrayRef) -> Iterator[ArrayRef | None]:
         """Skip all the steps of a node if one of its indices is out of range."""
         picks = [pick for array in arrays for pick in array.picks]
         if not picks:

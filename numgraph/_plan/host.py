@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._compile.faults import Fault
-from numgraph._graph.expr import Expr, can_fault
+from numgraph._graph.expr import Term, can_fault
+from numgraph._kernel.faults import Fault
 from numgraph._plan.steps import CELL_BYTES, CELL_FAULT
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -20,11 +20,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _nodes(expr: Expr) -> list[Expr]:
+def _nodes(expr: Term) -> list[Term]:
     """Return the distinct parts of an expression, each after its operands."""
-    found: dict[bytes, Expr] = {}
+    found: dict[bytes, Term] = {}
 
-    def visit(part: Expr) -> None:
+    def visit(part: Term) -> None:
         if part.key not in found:
             for arg in part.args:
                 visit(arg)
@@ -34,11 +34,11 @@ def _nodes(expr: Expr) -> list[Expr]:
     return list(found.values())
 
 
-def may_fault(expr: Expr) -> bool:
+def may_fault(expr: Term) -> bool:
     return any(map(can_fault, _nodes(expr)))
 
 
-def _fault(expr: Expr, args: Sequence[np.ndarray]) -> np.ndarray:
+def _fault(expr: Term, args: Sequence[np.ndarray]) -> np.ndarray:
     a, b = args[0], args[-1]
     if expr.op == "promote":
         limits = np.iinfo(expr.dtype)
@@ -51,7 +51,7 @@ def _fault(expr: Expr, args: Sequence[np.ndarray]) -> np.ndarray:
     return np.where(b < 0, Fault.NEGATIVE_POWER, overflow) if expr.op == "power" else overflow
 
 
-def _compute(expr: Expr, args: list[np.ndarray]) -> np.ndarray:
+def _compute(expr: Term, args: list[np.ndarray]) -> np.ndarray:
     if expr.op in ("cast", "promote"):
         return args[0].astype(expr.dtype)
     if expr.op == "power" and expr.dtype.kind in "iu":
@@ -67,7 +67,7 @@ def _compute(expr: Expr, args: list[np.ndarray]) -> np.ndarray:
     return getattr(np, expr.op)(*args)
 
 
-def evaluate(expr: Expr, values: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray | int]:
+def evaluate(expr: Term, values: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray | int]:
     """Return the values of `expr` and its fault codes. Each parameter is a 1-D array."""
     if expr.op == "param":
         return values[expr.data], 0
@@ -85,7 +85,7 @@ def evaluate(expr: Expr, values: Mapping[str, np.ndarray]) -> tuple[np.ndarray, 
     return results[expr.key], faults
 
 
-def write_cells(cells: np.ndarray, expr: Expr, values: Mapping[str, np.ndarray]) -> None:
+def write_cells(cells: np.ndarray, expr: Term, values: Mapping[str, np.ndarray]) -> None:
     """Fill `cells`, bytes of shape `(points, CELL_BYTES)`, with each point's value and fault."""
     assert cells.shape[1] == CELL_BYTES
     result, faults = evaluate(expr, values)

@@ -11,7 +11,7 @@ import numpy as np
 
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, bodies_of, origins_in
-from numgraph._graph.expr import BOOL, INT, Expr, constant, promote
+from numgraph._graph.expr import BOOL, INT, Term, constant, promote
 from numgraph._plan import memory
 from numgraph._plan.emitter import load
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _UNROLL_WITH_UNTIL = 16
 
 
-def _integer(number: int) -> Expr:
+def _integer(number: int) -> Term:
     return constant(np.int64(number))
 
 
@@ -86,7 +86,7 @@ class LoopPlan:
         )
 
     @staticmethod
-    def _strong(value: Expr) -> Expr:
+    def _strong(value: Term) -> Term:
         return constant(value.data) if value.op == "const" else value.astype(INT)
 
     def emit(self) -> None:
@@ -94,9 +94,9 @@ class LoopPlan:
         passes = self._fixed(length) if length is not None else self._variable()
         if self.op.count is not None:
             count = self.planner.place(self.op.count)
-            self.out.store(count, promote(Expr("index", (passes,), INT, True), count.dtype))
+            self.out.store(count, promote(Term("index", (passes,), INT, True), count.dtype))
 
-    def _pass(self, offset: int, turn: int | None = None) -> Expr | None:
+    def _pass(self, offset: int, turn: int | None = None) -> Term | None:
         """Plan one pass, `offset` after those that are counted. Return its `until` condition."""
         assert self.op.index is not None
         if self.op.index.data in self.used:
@@ -105,25 +105,25 @@ class LoopPlan:
             self.planner.body(self.body)
         return None if self.op.until is None else self.planner.lower(self.op.until)
 
-    def _index(self, offset: int) -> Expr:
+    def _index(self, offset: int) -> Term:
         index = load(self.done) + _integer(offset) if self.counting else _integer(offset)
         if self.step.op != "const" or self.step.data != 1:
             index = index * self.step
         if self.start.op != "const" or self.start.data != 0:
             index = index + self.start
-        return Expr("index", (index,), INT, True)
+        return Term("index", (index,), INT, True)
 
     def _move_home(self, passes: int) -> None:
         for a, b in self.rotation.swaps(passes):
             memory.swap(self.out, self.planner.place(a), self.planner.place(b))
 
-    def _start_counting(self, total: Expr) -> None:
+    def _start_counting(self, total: Term) -> None:
         self.counting = True
         self.out.store(self.done, _integer(0), flag=True)
         if self.out.varies(total) or (self.op.until is not None and self.out.settings.batched):
             self.out.varying.add(self.done.storage)
 
-    def _repeat(self, total: Expr, passes: int) -> None:
+    def _repeat(self, total: Term, passes: int) -> None:
         """Run `passes` at a time, for as long as that many remain."""
         enough = total - load(self.done) >= _integer(passes)
         test = self.out.test(enough)
@@ -136,7 +136,7 @@ class LoopPlan:
 
         self.out.conditional(test, emit, repeats=True)
 
-    def _fixed(self, length: int) -> Expr:
+    def _fixed(self, length: int) -> Term:
         total, left = _integer(length), 0 if self.empty else length
         if left >= 2 * self.unrolled:
             self._start_counting(total)
@@ -147,12 +147,12 @@ class LoopPlan:
         self._move_home(length % self.period)
         return total
 
-    def _variable(self) -> Expr:
+    def _variable(self) -> Term:
         slot = self.out.scratch((), INT)
         self.out.store(slot, np.maximum(-((self.start - self.stop) // self.step), _integer(0)), flag=True)
         passes = total = load(slot)
         self._start_counting(total)
-        tails: list[tuple[Expr, Callable[[], object]]] = []
+        tails: list[tuple[Term, Callable[[], object]]] = []
         if self.op.until is not None:
             self._until(total)
             passes = load(self.done)
@@ -167,7 +167,7 @@ class LoopPlan:
             self.out.conditional(test, emit)
         return passes
 
-    def _until(self, total: Expr) -> None:
+    def _until(self, total: Term) -> None:
         out, done = self.out, load(self.done)
         test, again = out.test(done < total), out.scratch((), BOOL)
 

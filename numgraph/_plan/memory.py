@@ -8,19 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, array_of, overlap
-from numgraph._graph.expr import Expr, constant
-from numgraph._graph.make import broadcast
+from numgraph._graph.arrays import ArrayRef, array_of, overlap
+from numgraph._graph.expr import Term, constant
 from numgraph._plan import builtins
 from numgraph._plan.emitter import Emitter
 from numgraph._plan.steps import Memcpy, Memset
+from numgraph._trace.make import broadcast
 
 #: How many elements one thread folds at each stage of a reduction.
 FAN_IN = 64
 _BYTE = np.dtype(np.uint8)
 
 
-def _merged(arrays: Sequence[Array]) -> list[Array]:
+def _merged(arrays: Sequence[ArrayRef]) -> list[ArrayRef]:
     """Give arrays of one shape the fewest axes that pair the same elements, the first one's slowest first."""
     axes = [
         (size, [array.strides[n] for array in arrays]) for n, size in enumerate(arrays[0].shape) if size != 1
@@ -37,7 +37,7 @@ def _merged(arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
-def _alignment(*arrays: Array) -> int:
+def _alignment(*arrays: ArrayRef) -> int:
     """Return the largest unit, up to 8 bytes, at a multiple of which every element begins."""
     steps = [
         s
@@ -48,7 +48,7 @@ def _alignment(*arrays: Array) -> int:
     return math.gcd(8, *steps, *(array.address for array in arrays))
 
 
-def _as_words(*arrays: Array) -> list[Array]:
+def _as_words(*arrays: ArrayRef) -> list[ArrayRef]:
     """View arrays of any dtype as unsigned integers, the widest that their alignment allows."""
     unit = math.gcd(_alignment(*arrays), arrays[0].itemsize)
     dtype = np.dtype(f"u{unit}")
@@ -60,29 +60,29 @@ def _as_words(*arrays: Array) -> list[Array]:
     )
 
 
-def _native(out: Emitter, *arrays: Array) -> bool:
+def _native(out: Emitter, *arrays: ArrayRef) -> bool:
     """Whether a memset or memcpy node serves: one stretch of bytes, for one point, with no mask."""
     plain = all(array.strides == (array.itemsize,) and not array.picks for array in arrays)
     return plain and out.guard is None and not out.settings.batched
 
 
-def fill(out: Emitter, dst: Array, value: Expr | bytes) -> None:
+def fill(out: Emitter, dst: ArrayRef, value: Term | bytes) -> None:
     if not dst.size:
         return
     aligned = _alignment(dst) >= dst.dtype.alignment
-    if isinstance(value, Expr) and not aligned:
+    if isinstance(value, Term) and not aligned:
         element = out.scratch((), dst.dtype, "element")
         out.store(element, value)
         copy(out, dst, element)
-    elif isinstance(value, Expr) and dst.size == 1 and out.item.enabled:
+    elif isinstance(value, Term) and dst.size == 1 and out.item.enabled:
         out.store(dst, value)
-    elif isinstance(value, Expr):
+    elif isinstance(value, Term):
         out.call(builtins.launch(builtins.fill, *_merged([dst]), value), specialize=False)
     else:
         _fill_bytes(out, dst, value)
 
 
-def _fill_bytes(out: Emitter, dst: Array, element: bytes) -> None:
+def _fill_bytes(out: Emitter, dst: ArrayRef, element: bytes) -> None:
     (words,) = _as_words(dst)
     unit = words.itemsize
     if element != element[:unit] * (len(element) // unit):
@@ -95,7 +95,7 @@ def _fill_bytes(out: Emitter, dst: Array, element: bytes) -> None:
         out.call(builtins.launch(builtins.fill, words, value), specialize=False)
 
 
-def copy(out: Emitter, dst: Array, src: Array) -> None:
+def copy(out: Emitter, dst: ArrayRef, src: ArrayRef) -> None:
     if not dst.size:
         return
     if overlap(dst, src):
@@ -111,12 +111,12 @@ def copy(out: Emitter, dst: Array, src: Array) -> None:
         out.call(builtins.launch(builtins.copy, to, source), specialize=False)
 
 
-def swap(out: Emitter, a: Array, b: Array) -> None:
+def swap(out: Emitter, a: ArrayRef, b: ArrayRef) -> None:
     if a.size:
         out.call(builtins.launch(builtins.swap, *_as_words(a, b)), specialize=False)
 
 
-def contiguous(out: Emitter, array: Array, purpose: object) -> Array:
+def contiguous(out: Emitter, array: ArrayRef, purpose: object) -> ArrayRef:
     """Return a C-contiguous copy of `array` in working memory."""
     kept = out.scratch(array.shape, array.dtype, purpose)
     copy(out, kept, array)
@@ -128,7 +128,7 @@ def launch(out: Emitter, op: ops.Launch) -> None:
     arguments, copies = list(op.arguments), []
     for n, argument in enumerate(arguments):
         array = argument.value
-        if isinstance(array, Array) and array.size and array.address % array.dtype.alignment:
+        if isinstance(array, ArrayRef) and array.size and array.address % array.dtype.alignment:
             kept = contiguous(out, array.T, n).T if array.layout == "F" else contiguous(out, array, n)
             kept.storage.padded, arguments[n] = True, argument._replace(value=kept)
             copies.append((array, kept, argument.written))
@@ -138,7 +138,7 @@ def launch(out: Emitter, op: ops.Launch) -> None:
             copy(out, array, kept)
 
 
-def _reshaped(array: Array, shape: tuple[int, ...]) -> Array | None:
+def _reshaped(array: ArrayRef, shape: tuple[int, ...]) -> ArrayRef | None:
     try:
         view = array.reshape(shape)
     except ValueError:
@@ -146,7 +146,7 @@ def _reshaped(array: Array, shape: tuple[int, ...]) -> Array | None:
     return view if _alignment(view) >= view.dtype.alignment else None
 
 
-def _counted(array: Array) -> Array:
+def _counted(array: ArrayRef) -> ArrayRef:
     return array.replace(dtype=_BYTE) if array.dtype.kind == "b" else array
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, Storage, overlap
+from numgraph._graph.arrays import ArrayRef, Storage, overlap
 from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in, sorted_items, walk
-from numgraph._graph.expr import Expr, Origin, constant, substituted
+from numgraph._graph.expr import Origin, Term, constant, substituted
 from numgraph._graph.rotation import Rotation
 from numgraph._graph.spans import SpanIndex
 from numgraph._plan import memory
@@ -42,17 +42,17 @@ class Planner:
         self._rename = rename
         self._turn: tuple[tuple[Rotation, int], ...] = ()
         self._repeated: dict[Any, ops.Op] = {}
-        self.written: dict[Any, dict[Any, Array]] = defaultdict(dict)
+        self.written: dict[Any, dict[Any, ArrayRef]] = defaultdict(dict)
         for array in (rename(array) for array, written in arrays_in(*body.items) if written):
             self.written[array.storage.space][array.key] = array
-        self._writes: SpanIndex[Array] = SpanIndex()
+        self._writes: SpanIndex[ArrayRef] = SpanIndex()
         for array in (array for arrays in self.written.values() for array in arrays.values()):
             self._writes.add(array, array)
         self._unseen_writes = any(item.op.barrier and not item.op.top_level for item in walk(*body.items))
         self._used = origins_in(*body.items)
         self.out = Emitter(settings, set(self.written), not any(item.without for item in walk(*body.items)))
         #: What each loop index and element stands for, at this point of the plan.
-        self.values: dict[Origin, Expr] = {}
+        self.values: dict[Origin, Term] = {}
         self.live: dict[Storage, None] = {}
 
     @contextmanager
@@ -64,7 +64,7 @@ class Planner:
         yield
         self._rename, self._turn = outer, turn
 
-    def place(self, array: Array) -> Array:
+    def place(self, array: ArrayRef) -> ArrayRef:
         array = self._rename(array)
         if array.storage.kind == "allocated" and array.storage not in self.live:
             raise refusal(f"{array} is used outside its lifetime", self.out.item.line)
@@ -74,7 +74,7 @@ class Planner:
             picks=tuple(pick._replace(position=self.lower(pick.position)) for pick in array.picks)
         )
 
-    def lower(self, expr: Expr) -> Expr:
+    def lower(self, expr: Term) -> Term:
         """Replace indices and elements by loads from the device's memory."""
         return substituted(expr, self.values)
 
@@ -169,7 +169,7 @@ class Planner:
         op = ops.Free(storage.whole)
         self.out.add_op(Plain(op), op)
 
-    def _may_change(self, array: Array) -> bool:
+    def _may_change(self, array: ArrayRef) -> bool:
         return self._unseen_writes or any(overlap(array, other) for other in self._writes.near(array))
 
     def _read(self, op: ops.Read) -> None:
@@ -185,7 +185,7 @@ class Planner:
         self.out.store(slot, load(src), quiet=True)
         self.values[origin] = checked(load(slot), src.picks)
 
-    def _branch(self, item: Item, selector: Expr) -> None:
+    def _branch(self, item: Item, selector: Term) -> None:
         matches = {
             body.case: selector == constant(np.int64(body.case))
             for body in item.bodies

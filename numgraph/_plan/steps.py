@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from numgraph._compile.code import Code
-from numgraph._compile.form import Form
 from numgraph._config import LaunchConfig
 from numgraph._errors import Line
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, Storage
-from numgraph._graph.expr import Expr
+from numgraph._graph.arrays import ArrayRef, Storage
+from numgraph._graph.expr import Term
 from numgraph._graph.order import Access, Tracker, accesses
+from numgraph._kernel.code import Code
+from numgraph._kernel.form import Form
 
 #: Bounds the size of a control step, and so the number of its gates.
 MOST_STORES = 16
@@ -35,7 +35,7 @@ class Points:
 
 
 #: A kernel parameter: constant bytes, an array's address, or something that is set later.
-Word = bytes | Array | Cell | Gate | Points
+Word = bytes | ArrayRef | Cell | Gate | Points
 
 
 class Site(NamedTuple):
@@ -49,9 +49,9 @@ class Site(NamedTuple):
 class Store(NamedTuple):
     """Sets one element. If the guard is off or the value faults, a `flag` gets zero and others stay."""
 
-    target: Array
-    value: Expr
-    guard: Expr | None
+    target: ArrayRef
+    value: Term
+    guard: Term | None
     site: Site | None
     flag: bool = False
     gate: Gate | None = None
@@ -77,7 +77,7 @@ class Entry(Step):
 @dataclass(eq=False)
 class Call(Entry):
     launch: ops.Launch
-    guard: Expr | None
+    guard: Term | None
     specialize: bool
     line: Line
 
@@ -93,15 +93,15 @@ class Control(Entry):
 
 @dataclass(eq=False)
 class Memset(Step):
-    dst: Array
+    dst: ArrayRef
     #: Of 1, 2 or 4 bytes.
     pattern: bytes
 
 
 @dataclass(eq=False)
 class Memcpy(Step):
-    dst: Array
-    src: Array
+    dst: ArrayRef
+    src: ArrayRef
 
 
 @dataclass(eq=False)
@@ -116,10 +116,10 @@ class Host(Step):
     """A callback, on contiguous arrays. It is skipped if `ready` is given and holds zero."""
 
     op: ops.Callback
-    ready: Array | None
+    ready: ArrayRef | None
 
     @property
-    def arrays(self) -> list[Array]:
+    def arrays(self) -> list[ArrayRef]:
         """What the host needs to see: the operands, and then `ready`."""
         return [*self.op.operands, *([] if self.ready is None else [self.ready])]
 
@@ -131,7 +131,7 @@ class Plain(Step):
     op: ops.Op
 
 
-def loads_in(*exprs: Expr | None) -> Iterator[Array]:
+def loads_in(*exprs: Term | None) -> Iterator[ArrayRef]:
     """Yield the arrays that lowered expressions read."""
     seen: set[bytes] = set()
     waiting = [expr for expr in exprs if expr is not None]
@@ -144,7 +144,7 @@ def loads_in(*exprs: Expr | None) -> Iterator[Array]:
                 yield expr.data
 
 
-def touched_by(op: ops.Op, guard: Expr | None = None) -> set[Access]:
+def touched_by(op: ops.Op, guard: Term | None = None) -> set[Access]:
     reads = [(array, False) for array in loads_in(guard, *op.exprs())]
     return accesses([*op.arrays(), *reads], lifetime=isinstance(op, ops.Allocate | ops.Free))
 
@@ -195,6 +195,8 @@ class Settings:
     specialize: bool = True
     #: Whether kernels keep their bounds checks.
     checked: bool = False
+    #: Whether the passes may run. Without `specialize` they never do.
+    optimize: bool = True
     #: For a batch: the parameters that differ between its points. `None` plans for a single point.
     swept: frozenset[str] | None = None
     #: About how many nodes a loop's body is unrolled to. A pass of a while node costs some 4 µs.
@@ -210,9 +212,9 @@ class Program:
     block: Block
     settings: Settings
     #: Expressions of parameters that the host evaluates, and passes to kernels through node updates.
-    cells: list[Expr]
+    cells: list[Term]
     #: Those that differ between the points of a batch, each with the memory that holds a cell for each point.
-    columns: dict[bytes, tuple[Expr, Storage]]
+    columns: dict[bytes, tuple[Term, Storage]]
     #: The record of faults.
     status: Storage
     sites: list[Site]

@@ -13,10 +13,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from numgraph._compile import hostir
-from numgraph._compile.access import probe
-from numgraph._compile.code import Code
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import ArrayRef
+from numgraph._kernel.access import probe
+from numgraph._kernel.code import Code
+from numgraph._llvm import hostir
 from numgraph._plan.flow import NAME, OBSERVES, blocks_of, loops_of, polls
 from numgraph._plan.steps import Call
 
@@ -65,17 +65,17 @@ def _tie(modules: tuple[str, ...], symbol: str, parameters: tuple[str, ...], cap
     return None
 
 
-def traits_of(step: Call, is_state: Callable[[Array], bool]) -> Traits:
+def traits_of(step: Call, is_state: Callable[[ArrayRef], bool]) -> Traits:
     """`is_state` says which arrays give each thread and each step values of their own."""
     code, instructions = step.form.code, step.form.instructions
     assert code is not None
-    state: dict[int, Array] = {}
+    state: dict[int, ArrayRef] = {}
     call = next(instruction for instruction in instructions if instruction.op == "call")
     for position, source in enumerate(instructions[n] for n in call.args):
         while source.op == "offset":
             source = instructions[source.args[0]]
         word = step.words[source.data] if source.op == "word" else None
-        if isinstance(word, Array) and is_state(word):
+        if isinstance(word, ArrayRef) and is_state(word):
             state[position] = word
     found = _traits(code.modules, code.symbol, code.parameters, len(code.captured), frozenset(state))
     # Seeing that two arguments are one array would also merge their loads.

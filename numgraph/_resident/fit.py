@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from numgraph._compile.code import Code
 from numgraph._config import launch_threads
-from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.ops import Launch
+from numgraph._kernel.code import Code
 from numgraph._plan.steps import Call, Conditional, Program, stride_of
 from numgraph._plan.traits import needs_real_threads
 
@@ -30,7 +30,7 @@ class Fit(NamedTuple):
     #: The threads of the largest launch of a user's kernel.
     threads: int
 
-    def holds(self, array: Array) -> bool:
+    def holds(self, array: ArrayRef) -> bool:
         return array.storage in self.offsets
 
 

@@ -11,14 +11,13 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from numgraph._compile import rewrite
-from numgraph._compile._numba import toolkit
-from numgraph._compile.code import Code, Options
-from numgraph._compile.form import stored_type
-from numgraph._compile.instructions import write_thread
-from numgraph._compile.ir import Module, Value, i32, i64
 from numgraph._config import launch_threads
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import ArrayRef
+from numgraph._kernel import rewrite, toolkit
+from numgraph._kernel.code import Code, Options
+from numgraph._kernel.form import stored_type
+from numgraph._kernel.instructions import write_thread
+from numgraph._llvm.writer import Module, Value, i32, i64
 from numgraph._plan.steps import (
     Block,
     Call,
@@ -57,14 +56,14 @@ class Writer:
             if isinstance(step, Entry):
                 words = list(zip(step.form.words, step.words))
             else:
-                words = [("ptr", array) for array in vars(step).values() if isinstance(array, Array)]
+                words = [("ptr", array) for array in vars(step).values() if isinstance(array, ArrayRef)]
             for position, (kind, word) in enumerate(words):
                 if (key := self._key(step, position, kind, word)) is not None:
                     self.parameters.setdefault(key, (kind, word))
 
     def _key(self, step: Any, position: int, kind: str, word: Word) -> Any:
         """Name the parameter that holds a word, or return `None` if the word is compiled in."""
-        if isinstance(word, Array):
+        if isinstance(word, ArrayRef):
             return None if word.storage in self.fit.offsets else word.storage
         if isinstance(word, Gate | Points):
             return None
@@ -78,7 +77,7 @@ class Writer:
 
     def _value(self, step: Any, position: int, kind: str, word: Word) -> Value:
         key = self._key(step, position, kind, word)
-        if isinstance(word, Array):
+        if isinstance(word, ArrayRef):
             base = self.shared if key is None else self.given[key]
             return self.f.offset(base, self.fit.offsets.get(word.storage, 0) + word.address)
         if key is not None:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numgraph._compile.code import Code
-from numgraph._compile.form import Form
 from numgraph._config import MAX_THREADS, LaunchConfig, launch_threads
 from numgraph._errors import Line
-from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.blueprint import Body
 from numgraph._graph.ops import Given, Launch
+from numgraph._kernel.code import Code
+from numgraph._kernel.form import Form
 from numgraph._plan.arithmetic import Arithmetic
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import CELL_BYTES, Block, Call, Cell, Program, Settings, Word, stride_of
@@ -53,7 +53,7 @@ def candidate(
         launch_threads(step.config) > _MOST_LAUNCHED for step in single.block.walk() if isinstance(step, Call)
     ):
         raise Unfit("a launch has too many threads for one block")
-    return Candidate(single, fit(single, users, pinned, device.most_shared), users)
+    return Candidate(single, fit(single, users, pinned, device.limits.most_shared), users)
 
 
 def block_size(threads: int) -> int:
@@ -73,7 +73,7 @@ def resident_program(chosen: Candidate, swept: frozenset[str], device: Device) -
     if len(writer.parameters) > _MOST_PARAMETERS:
         raise Unfit(f"it has {len(writer.parameters)} operands, which is too many for one kernel")
     # Left alone, the compiler spends on addresses the registers that a second block would need.
-    paired = 2 * threads <= MAX_THREADS and 2 * chosen.fit.nbytes <= device.most_shared
+    paired = 2 * threads <= MAX_THREADS and 2 * chosen.fit.nbytes <= device.limits.most_shared
     code = writer.code((threads, 2) if paired else ())
     config = LaunchConfig(1, threads, shared_memory=chosen.fit.nbytes)
 
@@ -90,14 +90,14 @@ def resident_program(chosen: Candidate, swept: frozenset[str], device: Device) -
         return entry.emit("word", kind, data=len(words) - 1)
 
     def own_copy(storage: Storage, offset: int = 0) -> int:
-        pointer = word("ptr", Array(storage, offset, (), (), np.dtype(np.uint8)))
+        pointer = word("ptr", ArrayRef(storage, offset, (), (), np.dtype(np.uint8)))
         if storage.kind == "owned":
             return pointer
         distance = entry.op("mul", entry.emit("point", "i8"), entry.literal("i8", stride_of(storage)))
         return entry.emit("offset", "ptr", pointer, distance)
 
     def argument(kind: str, value: Word) -> int:
-        if isinstance(value, Array):
+        if isinstance(value, ArrayRef):
             return own_copy(value.storage)
         if not isinstance(value, Cell) or swept.isdisjoint(single.cells[value.position].params):
             return word(kind, value)

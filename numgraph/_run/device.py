@@ -1,19 +1,16 @@
-"""What a device must offer, and the choice of one."""
+"""What a device must offer."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from numgraph import _checks as check
-from numgraph._errors import DeviceError, warn
+from numgraph._kernel import linker
+from numgraph._plan.limits import Limits
 from numgraph._plan.steps import Call, Program
-
-if TYPE_CHECKING:
-    from numgraph._run.placement import Placement
+from numgraph._run.placement import Placement
 
 _MOST_STATIC_SHARED = 48 * 1024
 
@@ -58,6 +55,16 @@ class Runner(Protocol):
         """Return the raw "exec" or "graph" handle, or those of the node with this serial."""
 
 
+class Events(Protocol):
+    """Two timed events. A stream records them, or the event nodes of a graph do."""
+
+    start: Any
+    stop: Any
+
+    def record(self, event: Any, stream: Any) -> None: ...
+    def seconds(self) -> float: ...
+
+
 class Device(Protocol):
     #: As `instantiate` takes it.
     label: str
@@ -65,14 +72,10 @@ class Device(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def processors(self) -> int: ...
-
-    #: The GPU's number, or `None` for the CPU.
-    ordinal: int | None
-    priorities: range
-    most_shared: int
-    #: Bytes of the fastest cache that all threads of a launch share.
-    cache_bytes: int
+    def limits(self) -> Limits: ...
+    @property
+    def ordinal(self) -> int | None:
+        """The GPU's number, as other libraries know it, or `None` for the host's memory."""
 
     def allocate(self, nbytes: int) -> Memory: ...
     def staging(self, nbytes: int) -> np.ndarray:
@@ -81,40 +84,23 @@ class Device(Protocol):
     def free_bytes(self) -> int: ...
     def total_bytes(self) -> int: ...
     def stream(self) -> Stream: ...
+    def events(self) -> Events | None:
+        """Return `None` if the host's clock is the one to time this device with."""
+
+    def precompile(self, programs: Iterable[Program]) -> None:
+        """Fill the compile cache, side by side. What fails here fails again in `build`."""
+
+    def registers(self, step: Call) -> int:
+        """Return how many registers a thread of this step takes, or 0 if the device does not count them."""
+
+    def resources(self, step: Call) -> dict[str, float]:
+        """Describe what the kernel of a step takes of the device. A runner must hold the step."""
+
     def check_reach(self, address: int, what: str) -> None:
         """Refuse the caller's device memory if this device cannot use it."""
 
     def build(self, placement: Placement, errors: list[BaseException], device_launch: bool) -> Runner:
         """Compile and instantiate. The exceptions of callbacks will be appended to `errors`."""
-
-
-_warned = False
-
-
-def open_device(name: Any) -> Device:
-    from numgraph._cpu.device import CPU
-    from numgraph._cuda.device import open_cuda
-
-    if name is None:
-        try:
-            return open_cuda(None)
-        except NoDeviceError as error:
-            global _warned
-            if not _warned:
-                _warned = True
-                message = f"{error}, so numgraph runs on the CPU. Pass device='cpu' to choose that."
-                warn(message)
-            return CPU
-    if check.text(name, "device") == "cpu":
-        return CPU
-    match = re.fullmatch(r"cuda(?::(\d{1,4}))?", name)
-    if match is None:
-        raise ValueError(f"device must be 'cuda', 'cuda:<number>' or 'cpu', not {name!r}")
-    return open_cuda(None if match[1] is None else int(match[1]))
-
-
-class NoDeviceError(DeviceError):
-    """There is no driver, or no GPU at all."""
 
 
 def check_launches(program: Program, device: Device) -> None:
@@ -124,19 +110,28 @@ def check_launches(program: Program, device: Device) -> None:
             continue
         config, code, problem = step.config, step.launch.code, None
         static = code.static_shared if code else 0
-        if (config.priority or 0) not in device.priorities:
+        if (config.priority or 0) not in device.limits.priorities:
             problem = (
                 f"priority {config.priority} is outside the range of {device.label}: "
-                f"{device.priorities[0]} (most urgent) to {device.priorities[-1]}"
+                f"{device.limits.priorities[0]} (most urgent) to {device.limits.priorities[-1]}"
             )
         elif static > _MOST_STATIC_SHARED:
             problem = f"{static} bytes of static shared memory exceed 48 KiB; use dynamic shared memory"
-        elif static + config.shared_memory > device.most_shared:
+        elif static + config.shared_memory > device.limits.most_shared:
             total = static + config.shared_memory
-            problem = f"{total} bytes of shared memory exceed the {device.most_shared} of {device.label}"
+            problem = (
+                f"{total} bytes of shared memory exceed the {device.limits.most_shared} of {device.label}"
+            )
         if problem:
             raise launch_error(step, problem)
 
 
 def launch_error(step: Call, problem: str) -> ValueError:
     return ValueError(f"cannot launch kernel {step.launch.name!r}: {problem}\n  at {step.line}")
+
+
+def arithmetic_of(device: Device, specialize: bool) -> str:
+    """Name all that decides the last bits of a result, apart from the graph. Stores save this text."""
+    rounding = "pinned" if specialize else "Numba's own"
+    where = "the CPU" if device.ordinal is None else device.limits.arch.rstrip("af")
+    return "{} arithmetic on {}, with CUDA {}.{}".format(rounding, where, *linker.version())

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numgraph._compile.faults import Fault
 from numgraph._errors import DeviceError, IndexFault, OverflowFault, ZeroDivisionFault
+from numgraph._kernel.faults import Fault
 from numgraph._plan.steps import Site
 
 _OF_EXPRESSIONS: dict[int, tuple[type[DeviceError], str]] = {

@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping, MutableMapping
 
 import numpy as np
 
-from numgraph._compile.faults import STATUS
 from numgraph._errors import OutOfMemoryError
 from numgraph._graph import ops
 from numgraph._graph.arrays import Storage
 from numgraph._graph.random import seeded_states
+from numgraph._kernel.faults import STATUS
 from numgraph._plan import host
 from numgraph._plan.steps import Host, Plain, Program, stride_of
 from numgraph._run.device import Device, Memory, Runner, check_launches
@@ -84,7 +84,7 @@ class Machine:
         check_launches(program, self.device)
         owned = {s: self.memory_of(s, values) for s in program.storages if s.kind == "owned"}
         # Allocation nodes serve one point on a GPU. Elsewhere their memory is set aside beforehand.
-        by_nodes = self.device.ordinal is not None and not program.settings.batched
+        by_nodes = self.device.limits.allocation_nodes and not program.settings.batched
         if by_nodes:
             self._check_allocations(program)
         offsets, size = {}, 0

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.arrays import ArrayRef, Storage
 
 _ALIGNMENT = 16
 
@@ -25,7 +25,7 @@ class Mirror(NamedTuple):
 
 
 class Mirrors:
-    def __init__(self, arrays: Iterable[Array], spaces: tuple[str, ...], kind: str) -> None:
+    def __init__(self, arrays: Iterable[ArrayRef], spaces: tuple[str, ...], kind: str) -> None:
         self._spaces = spaces
         self._empty = Storage(kind, 0)
         merged: list[tuple[str, int, int]] = []
@@ -42,7 +42,7 @@ class Mirrors:
         ]
         self._starts = [mirror[:2] for mirror in self.all]
 
-    def rename(self, array: Array) -> Array:
+    def rename(self, array: ArrayRef) -> ArrayRef:
         """Return the stand-in for `array`, or `array` itself if it needs none."""
         if array.storage.kind not in self._spaces:
             return array

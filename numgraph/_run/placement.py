@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._plan.steps import CELL_BYTES, Cell, Gate, Points, Program, Word
 
 
@@ -21,11 +21,11 @@ class Placement:
         self.cells = np.zeros((len(program.cells), CELL_BYTES), np.uint8)
         self.points = np.array([points], np.int64)
 
-    def address(self, array: Array) -> int:
+    def address(self, array: ArrayRef) -> int:
         return array.address + (0 if array.storage.foreign else self.bases[array.storage])
 
 
-class Parameters:
+class KernelArguments:
     """An entry's words as CUDA takes them: an array of pointers, one to each value.
 
     A word that can change points straight into `cells` or `points`, so an update writes it once,

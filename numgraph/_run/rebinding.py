@@ -5,28 +5,28 @@ from __future__ import annotations
 import math
 
 from numgraph._errors import warn
-from numgraph._graph.arrays import Array, overlap
+from numgraph._graph.arrays import ArrayRef, overlap
 from numgraph._graph.blueprint import Blueprint, arrays_in, map_items
-from numgraph._graph.holders import Holders, reference
 from numgraph._graph.rotation import contains, shifted
+from numgraph._trace.holders import Holders, reference
 
 
-def _moved(array: Array, pairs: list[tuple[Array, Array]]) -> Array:
+def _moved(array: ArrayRef, pairs: list[tuple[ArrayRef, ArrayRef]]) -> ArrayRef:
     for old, new in pairs if array.storage.foreign and array.size else ():
         if contains(old, array):
             return shifted(array, old, new)
     return array
 
 
-def _renamed(blueprint: Blueprint, pairs: list[tuple[Array, Array]]) -> Blueprint:
-    def rename(array: Array) -> Array:
+def _renamed(blueprint: Blueprint, pairs: list[tuple[ArrayRef, ArrayRef]]) -> Blueprint:
+    def rename(array: ArrayRef) -> ArrayRef:
         return _moved(array, pairs)
 
     body = map_items(blueprint.body, lambda item: item._replace(op=item.op.map(rename)))
     return blueprint._replace(body=body, named={name: rename(a) for name, a in blueprint.named.items()})
 
 
-def _check(blueprint: Blueprint, old: Array, new: Array) -> None:
+def _check(blueprint: Blueprint, old: ArrayRef, new: ArrayRef) -> None:
     if not (old.storage.foreign and new.storage.foreign):
         owned = new if old.storage.foreign else old
         raise ValueError(f"{owned} is the graph's own, and no array of the caller's; use sim.write")
@@ -53,7 +53,7 @@ class Bindings:
     """Which arrays one executable uses in place of its graph's, and where the program keeps them."""
 
     def __init__(self, holders: Holders | None) -> None:
-        self._pairs: list[tuple[Array, Array]] = []
+        self._pairs: list[tuple[ArrayRef, ArrayRef]] = []
         self.watch(holders)
 
     def watch(self, holders: Holders | None) -> None:
@@ -63,19 +63,19 @@ class Bindings:
             [holder._replace(array=self.moved(holder.array)) for holder in holders.all] if holders else []
         )
 
-    def moved(self, array: Array) -> Array:
+    def moved(self, array: ArrayRef) -> ArrayRef:
         """Return what stands for one of the graph's arrays."""
         return _moved(array, self._pairs)
 
     def applied(self, blueprint: Blueprint) -> Blueprint:
         return _renamed(blueprint, self._pairs) if self._pairs else blueprint
 
-    def rebound(self, blueprint: Blueprint, old: Array, new: Array) -> Blueprint:
+    def rebound(self, blueprint: Blueprint, old: ArrayRef, new: ArrayRef) -> Blueprint:
         """Return the executable's present description with `new` for `old`, or refuse."""
         _check(blueprint, old, new)
         return _renamed(blueprint, [(old, new)])
 
-    def note(self, old: Array, new: Array) -> None:
+    def note(self, old: ArrayRef, new: ArrayRef) -> None:
         pair = [(old, new)]
         self._warned.clear()
         # Only the graph's own arrays are remembered, so that those in between can be freed.

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from numgraph._driver import reentry
 from numgraph._errors import GraphError, warn
-from numgraph._graph.arrays import Array, Storage, bytes_at, host_buffer, host_view
+from numgraph._graph.arrays import ArrayRef, Storage, bytes_at, host_buffer, host_view
 from numgraph._graph.blueprint import Blueprint, arrays_in
 from numgraph._graph.random import STATE, leads_to
-from numgraph._plan.planner import plan
+from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Settings
-from numgraph._run import callbacks
 from numgraph._run.device import Device
 from numgraph._run.machine import Machine, first_states
 from numgraph._run.mirrors import Mirrors
@@ -37,7 +37,7 @@ class State:
     def load(self, blueprint: Blueprint, values: dict[str, np.ndarray]) -> None:
         """Switch to another description, keeping the arrays. A failure changes nothing."""
         blueprint.check_complete()
-        used: dict[Any, tuple[Array, bool]] = {}
+        used: dict[Any, tuple[ArrayRef, bool]] = {}
         for array, written in arrays_in(*blueprint.body.items):
             if array.storage.foreign:
                 used[array.key] = array, written or used.get(array.key, (array, False))[1]
@@ -46,7 +46,7 @@ class State:
             if array.size:
                 self.device.check_reach(array.address, str(array))
         mirrors = Mirrors((array for array, _ in used.values()), ("host",), "scratch")
-        program = plan(blueprint.body, self.settings, mirrors.rename)
+        program = lower(blueprint.body, self.settings, self.device.limits, mirrors.rename)
         if self.running and (self._copied_back or self.machine.program.sites or len(self._retired) > 64):
             self._finish()
         earlier = (self.blueprint, self.machine.runner, self.machine.placement) if self.running else None
@@ -59,7 +59,7 @@ class State:
         self._owners = [array.storage.owner for array in on_device]
         self.writes_bound = next((array for array, written in used.values() if written), None)
         placed = self.machine.placement.bases
-        self._copied_back: list[Array] = [
+        self._copied_back: list[ArrayRef] = [
             array
             for array, written in used.values()
             if written
@@ -122,13 +122,13 @@ class State:
         self._error = self._error or error
 
     def wait(self) -> None:
-        callbacks.refuse_inside()
+        reentry.refuse_inside()
         self._finish()
         error, self._error = self._error, None
         if error is not None:
             raise error
 
-    def locate(self, array: Array) -> tuple[int, Any]:
+    def locate(self, array: ArrayRef) -> tuple[int, Any]:
         """Return an array's address on the device, and what keeps it alive."""
         storage = array.storage
         if storage.kind == "device":
@@ -139,20 +139,20 @@ class State:
         memory = self.machine.memory_of(storage, self.values)
         return memory.address + array.address, memory
 
-    def _download(self, array: Array, address: int) -> np.ndarray:
+    def _download(self, array: ArrayRef, address: int) -> np.ndarray:
         """Fetch every byte that `array` spans, and lay the array over them."""
         data, contents = host_buffer(array)
         self.machine.stream.download(data, address + array.span[0] - array.address)
         self.machine.stream.synchronize()
         return contents
 
-    def read(self, array: Array) -> np.ndarray:
+    def read(self, array: ArrayRef) -> np.ndarray:
         if array.storage.kind == "host":
             return host_view(array, array.address).copy()
         contents = self._download(array, self.locate(array)[0])
         return contents if array.layout != "A" else contents.copy()
 
-    def write(self, array: Array, data: np.ndarray) -> None:
+    def write(self, array: ArrayRef, data: np.ndarray) -> None:
         if array.storage.kind == "host":
             host_view(array, array.address)[...] = data
             return

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._graph.expr import Expr, Param, is_scalar
-from numgraph._graph.make import converted
+from numgraph._graph.expr import Parameter, Term, is_scalar
+from numgraph._trace.make import converted
 
 
-def defaults(params: Mapping[str, Param]) -> dict[str, np.ndarray]:
+def defaults(params: Mapping[str, Parameter]) -> dict[str, np.ndarray]:
     return {name: np.array([param.default]) for name, param in params.items()}
 
 
-def read_values(params: Mapping[str, Param], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def read_values(params: Mapping[str, Parameter], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
     values = {}
     for name, value in given.items():
         if name not in params:
             raise TypeError(check.unknown("parameter", name, params))
-        if isinstance(value, Expr) or not is_scalar(value):
+        if isinstance(value, Term) or not is_scalar(value):
             raise TypeError(f"parameter {name!r} must be a number, not {check.shown(value)}")
         values[name] = converted(value, params[name].dtype, f"parameter {name!r}").reshape(1).copy()
     return values

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from numgraph._graph.arrays import Array, host_view
+from numgraph._graph.arrays import ArrayRef, host_view
 
 _CPU, _CUDA = 1, 2
 #: Where the device lies in the struct behind each kind of DLPack capsule.
@@ -21,7 +21,7 @@ class View:
     """An executable's array, for DLPack and the array interfaces. It keeps the memory alive."""
 
     def __init__(
-        self, array: Array, address: int, ordinal: int | None, owner: Any, wait: Callable[[], None]
+        self, array: ArrayRef, address: int, ordinal: int | None, owner: Any, wait: Callable[[], None]
     ) -> None:
         self.shape, self.strides, self.dtype = array.shape, array.strides, array.dtype
         # On a GPU this NumPy array only describes the memory. Nothing reads through it.

@@ -49,7 +49,7 @@ class _Worker(Solver):
 
 
 def _with_own_gpu(job: Job, rank: int) -> Job:
-    from numgraph._cuda.device import gpu_count
+    from numgraph._driver.context import gpu_count
 
     with suppress(DeviceError):
         if job.device in (None, "cuda") and rank and (count := gpu_count()) > 1:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgraph._compile.faults import STATUS
 from numgraph._errors import DeviceError, OutOfMemoryError
 from numgraph._graph.arrays import Storage
+from numgraph._kernel.faults import STATUS
 from numgraph._plan import host
 from numgraph._plan.steps import CELL_BYTES, Call, Program, Settings, stride_of
 from numgraph._run.device import Device

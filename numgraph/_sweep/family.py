@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._compile.code import Code
 from numgraph._config import LaunchConfig
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, Storage
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.blueprint import Body, Item, bodies_of, map_items
-from numgraph._graph.expr import Expr, Param, constant
+from numgraph._graph.expr import Parameter, Term, constant
+from numgraph._kernel.code import Code
 from numgraph._python.fingerprint import fingerprint
 from numgraph._sweep.model import Model
 from numgraph._sweep.recipe import all_bytes
@@ -27,11 +27,11 @@ def _fill_by_expression(item: Item) -> Item:
     return item
 
 
-def _with_constants(model: Model, replace: Callable[[Expr], Expr]) -> tuple[Model, list[Storage]]:
+def _with_constants(model: Model, replace: Callable[[Term], Term]) -> tuple[Model, list[Storage]]:
     """Pass each constant to `replace`, in a fixed order. Also return the storages, in order of first use."""
     storages: dict[Storage, Storage] = {}
 
-    def lower(expr: Expr, done: dict[int, Expr] | None = None) -> Expr:
+    def lower(expr: Term, done: dict[int, Term] | None = None) -> Term:
         done = {} if done is None else done
         if id(expr) in done:
             return done[id(expr)]
@@ -40,10 +40,10 @@ def _with_constants(model: Model, replace: Callable[[Expr], Expr]) -> tuple[Mode
         # An exponent decides how a power is computed.
         fixed = expr.args[1:] if expr.op in ("power", "float_power") and expr.args[1].op == "const" else ()
         args = tuple(lower(arg, done) for arg in expr.args[: len(expr.args) - len(fixed)])
-        done[id(expr)] = Expr(expr.op, (*args, *fixed), expr.dtype, expr.weak, expr.data) if args else expr
+        done[id(expr)] = Term(expr.op, (*args, *fixed), expr.dtype, expr.weak, expr.data) if args else expr
         return done[id(expr)]
 
-    def rename(array: Array) -> Array:
+    def rename(array: ArrayRef) -> ArrayRef:
         old = array.storage
         if old not in storages:
             seeding = old.seeding and (lower(old.seeding[0]), old.seeding[1])
@@ -55,8 +55,8 @@ def _with_constants(model: Model, replace: Callable[[Expr], Expr]) -> tuple[Mode
     return mapped, list(storages.values())
 
 
-def _placeholder(number: int, like: Expr) -> Param:
-    return Param(f"<constant {number}>", like.data.item() if like.weak else like.data)
+def _placeholder(number: int, like: Term) -> Parameter:
+    return Parameter(f"<constant {number}>", like.data.item() if like.weak else like.data)
 
 
 class Member:
@@ -64,9 +64,9 @@ class Member:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.constants: list[Expr] = []
+        self.constants: list[Term] = []
 
-        def collect(expr: Expr) -> Expr:
+        def collect(expr: Term) -> Term:
             self.constants.append(expr)
             return _placeholder(len(self.constants), expr)
 
@@ -91,9 +91,9 @@ class Member:
         ]
 
     def _value(self, value: Any) -> Any:
-        if isinstance(value, Array):
+        if isinstance(value, ArrayRef):
             return self._numbers[value.storage], value.address, value.form
-        if isinstance(value, Expr):
+        if isinstance(value, Term):
             return value.key
         return value if value is None or isinstance(value, int | str | bytes) else self._code(value)
 
@@ -143,11 +143,11 @@ class Family:
         self._defaults = [name for name in first.model.params if next(flags) and name not in swept]
         self._contents = {f"<contents {n}>": n for n in range(len(first.storages)) if next(flags)}
 
-    def model(self) -> tuple[Model, list[str], dict[str, Array]]:
+    def model(self) -> tuple[Model, list[str], dict[str, ArrayRef]]:
         """Return the model that serves all members, its added swept parameters, and its added inputs."""
         first, added, count = self.members[0], {}, iter(range(len(self.members[0].constants)))
 
-        def replace(expr: Expr) -> Expr:
+        def replace(expr: Term) -> Term:
             param = _placeholder(next(count), expr)
             if param.name not in self._constants:
                 return expr

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._compile.code import Code
 from numgraph._config import LaunchConfig
 from numgraph._graph import format1, ops
 from numgraph._graph.blueprint import walk
+from numgraph._kernel.code import Code
 from numgraph._python.authors import is_users, package_of
 from numgraph._python.fingerprint import reached
 from numgraph._sweep.family import Member

@@ -32,6 +32,7 @@ class Job(NamedTuple):
     strategy: str
     specialize: bool
     checks: bool = False
+    optimize: bool = True
     #: Whether all results are gathered in memory, and not in a store.
     in_memory: bool = False
 

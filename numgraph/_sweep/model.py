@@ -11,17 +11,17 @@ import numpy as np
 from numgraph import _checks as check
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, bytes_at
+from numgraph._graph.arrays import ArrayRef, bytes_at
 from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, map_items, walk
-from numgraph._graph.expr import Expr, Param
-from numgraph._graph.graph import Graph
+from numgraph._graph.expr import Parameter, Term
 from numgraph._run.mirrors import Mirrors
+from numgraph._trace.builder import Builder as Graph
 
 
 class Model(NamedTuple):
     body: Body
-    params: dict[str, Param]
-    named: dict[str, Array]
+    params: dict[str, Parameter]
+    named: dict[str, ArrayRef]
 
     def used_parameters(self) -> set[str]:
         exprs = [expr for item in walk(*self.body.items) for expr in item.op.exprs()]
@@ -29,7 +29,7 @@ class Model(NamedTuple):
         exprs += [array.storage.seeding[0] for array in arrays if array.storage.seeding is not None]
         return {name for expr in exprs for name in expr.params}
 
-    def map(self, rename: ops.Rename, lower: Callable[[Expr], Expr] = lambda expr: expr) -> Model:
+    def map(self, rename: ops.Rename, lower: Callable[[Term], Term] = lambda expr: expr) -> Model:
         body = map_items(self.body, lambda item: item._replace(op=item.op.map(rename, lower)))
         return Model(body, self.params, {name: rename(array) for name, array in self.named.items()})
 
@@ -69,7 +69,7 @@ def detach(graph: Graph) -> Model:
         if mirror.space == "host":
             contents[mirror.offset :] = bytes_at(mirror.low, mirror.high - mirror.low)
         else:
-            from numgraph._cuda.interop import read_bytes
+            from numgraph._driver.interop import read_bytes
 
             owners = {id(a.storage.owner): a.storage.owner for a in arrays if a.storage.kind == "device"}
             read_bytes(contents[mirror.offset :], mirror.low, list(owners.values()))

@@ -13,12 +13,12 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
-from numgraph._graph.arrays import Array
-from numgraph._graph.expr import Param
-from numgraph._graph.foreign import host_copy
-from numgraph._graph.make import converted
+from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.expr import Parameter
 from numgraph._sweep.model import Model
 from numgraph._sweep.tables import MAX_POINTS, as_numbers, label_names, read_points, unknown_axis
+from numgraph._trace.foreign import host_copy
+from numgraph._trace.make import converted
 
 
 def _is_empty(value: Any) -> bool:
@@ -155,7 +155,7 @@ class Points:
             if dims.count(dim) > 1:
                 raise ValueError(f"the result would have two dimensions named {dim!r}; rename that axis")
 
-    def _resolve_parameter(self, param: Param, values: Any) -> None:
+    def _resolve_parameter(self, param: Parameter, values: Any) -> None:
         name = param.name
         try:
             plain = values.tolist() if isinstance(values, np.ndarray) and values.dtype.kind == "O" else values
@@ -215,7 +215,7 @@ class Points:
                     "with float(), with pd.to_numeric, or by reading the file with pd.read_csv."
                 )
 
-    def _one(self, param: Param, value: Any, position: int) -> Any:
+    def _one(self, param: Parameter, value: Any, position: int) -> Any:
         cell = self._cell(param.name, position)
         if _is_empty(value):
             raise ValueError(f"{cell} is empty")
@@ -229,7 +229,7 @@ class Points:
             raise ValueError(f"{cell} must be one number, not {check.shown(value)}")
         return result[()]
 
-    def _first_contents(self, name: str, array: Array, values: Any) -> np.ndarray:
+    def _first_contents(self, name: str, array: ArrayRef, values: Any) -> np.ndarray:
         if (
             self.labels is None
             and array.ndim

@@ -9,19 +9,19 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from numgraph._compile.code import Code
 from numgraph._errors import Line
 from numgraph._graph import ops
-from numgraph._graph.arrays import Array, Storage, new_array
+from numgraph._graph.arrays import ArrayRef, Storage, new_array
 from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, walk
+from numgraph._kernel.code import Code
 from numgraph._sweep.model import Model
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 16
 
 
-def all_bytes(storage: Storage) -> Array:
-    return Array(storage, 0, (storage.nbytes,), (1,), _BYTE)
+def all_bytes(storage: Storage) -> ArrayRef:
+    return ArrayRef(storage, 0, (storage.nbytes,), (1,), _BYTE)
 
 
 def result_type(model: Model, outputs: Sequence[str]) -> np.dtype:
@@ -38,7 +38,7 @@ class Recipe:
     """`swept` names the parameters that vary; `given` holds the arrays whose first contents do."""
 
     def __init__(
-        self, model: Model, outputs: Sequence[str], swept: Collection[str], given: Mapping[str, Array]
+        self, model: Model, outputs: Sequence[str], swept: Collection[str], given: Mapping[str, ArrayRef]
     ) -> None:
         self.model, self.swept = model, frozenset(swept)
         used = [*arrays_in(*model.body.items), *((model.named[name], False) for name in outputs)]
@@ -77,7 +77,7 @@ class Recipe:
         """The user's kernels."""
         return {launch.code for launch in self.launches if launch.code is not None}
 
-    def _own(self, array: Array) -> Array:
+    def _own(self, array: ArrayRef) -> ArrayRef:
         return array.replace(storage=self.working.get(array.storage, array.storage))
 
     def _restore(self, storage: Storage) -> ops.Op:

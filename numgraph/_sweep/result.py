@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from numgraph._devices import open_device
 from numgraph._errors import OutOfMemoryError
-from numgraph._run.device import open_device
 from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
 from numgraph._sweep.points import Points
 

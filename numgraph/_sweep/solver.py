@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._graph.arrays import Array
+from numgraph._devices import open_device
+from numgraph._graph.arrays import ArrayRef
 from numgraph._plan.steps import Settings
-from numgraph._run.device import open_device
 from numgraph._sweep.engine import UNTUNED, Batch, Columns, Engine
 from numgraph._sweep.family import Family, Member
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
@@ -86,7 +86,7 @@ class Solver:
         study: Study,
         model: Model,
         swept: list[str],
-        given: dict[str, Array],
+        given: dict[str, ArrayRef],
         size: int | None,
         report: Report,
     ) -> None:
@@ -97,7 +97,7 @@ class Solver:
         params = [name for name in study.swept if name not in arrays]
         recipe = Recipe(model, self.job.outputs, [*swept, *params], given | arrays)
         tuned = study.tuned if isinstance(study, TunedStudy) else UNTUNED
-        settings = Settings(self.job.specialize, checked=self.job.checks or self.device.ordinal is None)
+        settings = Settings(self.job.specialize, checked=self.job.checks, optimize=self.job.optimize)
         engine = self._engines[key] = Engine(recipe, self.device, self.job.strategy, settings, size, tuned)
         report.compiles += len(engine.forms - self._forms)
         self._forms |= engine.forms

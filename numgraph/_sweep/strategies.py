@@ -7,15 +7,15 @@ import math
 import re
 from typing import NamedTuple
 
-from numgraph._compile.code import Code
-from numgraph._compile.entry import link_entry
-from numgraph._compile.kernel import plain_form
 from numgraph._config import MAX_GRID, MAX_THREADS, launch_threads
 from numgraph._errors import GraphError
 from numgraph._graph import ops
 from numgraph._graph.blueprint import walk
+from numgraph._kernel.code import Code
+from numgraph._kernel.entry import link_entry
+from numgraph._kernel.kernel import plain_form
+from numgraph._optimize.pipeline import lower
 from numgraph._plan.loops import launches_in
-from numgraph._plan.planner import plan
 from numgraph._plan.steps import Call, Program, Settings, stride_of
 from numgraph._resident.fit import Unfit, check_unplanned
 from numgraph._resident.kernel import MOST_UNROLLED
@@ -68,7 +68,7 @@ def _sees_z(code: Code, device: Device) -> str | None:
         return None
     if any(piece.kind not in ("cu", "ltoir", "ptx") for piece in linked):
         return "links machine code, which may read blockIdx.z"
-    ptx = link_entry(plain_form(code), device.link_arch, "ptx").data  # type: ignore[attr-defined]
+    ptx = link_entry(plain_form(code), device.limits.arch, "ptx").data
     return "links code, and reads blockIdx.z or gridDim.z" if re.search(_SEES_Z.encode(), ptx) else None
 
 
@@ -101,8 +101,11 @@ def _require_faster(threads: int, loops: bool, device: Device, points: int) -> N
     # A thread with a loop may run for so long that launches cost nothing beside it.
     launch = 0 if loops else _LAUNCH_TIME
     each = _LOOPED_THREAD_TIME if threads > MOST_UNROLLED * MAX_THREADS else _RESIDENT_THREAD_TIME
-    resident = -(-points // device.processors) * threads * each
-    if resident > launch + max(points * threads / device.processors, min(threads, 256)) * _BATCH_THREAD_TIME:
+    resident = -(-points // device.limits.processors) * threads * each
+    if (
+        resident
+        > launch + max(points * threads / device.limits.processors, min(threads, 256)) * _BATCH_THREAD_TIME
+    ):
         raise Unfit(f"{points} points in a block each would leave most of the GPU idle")
 
 
@@ -114,10 +117,12 @@ def _resident(recipe: Recipe, device: Device, settings: Settings, points: int | 
         raise Unfit("it always compiles launch dimensions in, and specialize is False")
     pinned = [*recipe.incoming, recipe.results.storage]
     # Planning takes as long as a short sweep runs, so all that can refuse without a plan comes first.
-    check_unplanned(recipe.launches, recipe.codes, pinned, device.most_shared)
+    check_unplanned(recipe.launches, recipe.codes, pinned, device.limits.most_shared)
     if points is not None:
         _require_faster(_largest_launch(recipe), False, device, points)
-    chosen = candidate(recipe.body, recipe.codes, pinned, device, settings.checked)
+    chosen = candidate(
+        recipe.body, recipe.codes, pinned, device, settings.checked or device.limits.always_checked
+    )
     if points is not None:
         _require_faster(chosen.fit.threads, chosen.loops, device, points)
     return resident_program(chosen, recipe.swept, device)
@@ -156,7 +161,7 @@ def choose(
     batched = strategy == "batch"
     unroll = unroll or _unroll(recipe, batched, points)
     settings = dataclasses.replace(settings, swept=recipe.swept if batched else None, unroll=unroll)
-    return Choice(strategy, reason), plan(recipe.body, settings)
+    return Choice(strategy, reason), lower(recipe.body, settings, device.limits)
 
 
 def lanes_and_capacity(
@@ -164,7 +169,7 @@ def lanes_and_capacity(
 ) -> tuple[int, int]:
     """Return how many executables to run side by side, and the points that each takes at once."""
     on_gpu, threads = device.ordinal is not None, _largest_launch(recipe)
-    lanes = _LANES[strategy] if on_gpu else device.processors
+    lanes = _LANES[strategy] if on_gpu else device.limits.processors
     if strategy == "update" and on_gpu and threads >= _BUSY_THREADS:
         lanes = 2
     each = sum(stride_of(storage) for storage in program.storages if storage.kind != "owned")
@@ -180,12 +185,14 @@ def lanes_and_capacity(
     state = sum(stride_of(storage, padding=False) for storage in recipe.working.values()) or 1
     staged = sum(map(stride_of, (recipe.results.storage, program.status, *recipe.incoming)))
     if not on_gpu:
-        capacity = min(device.cache_bytes // state, _MOST_CPU_POINTS)
+        capacity = min(device.limits.cache_bytes // state, _MOST_CPU_POINTS)
     elif strategy == "resident":
-        capacity = max(2 * device.processors, _USUALLY_STAGED // staged)
+        capacity = max(2 * device.limits.processors, _USUALLY_STAGED // staged)
     else:
         # A batch whose state stays in the cache from one launch to the next is the fastest.
-        capacity = max(int(_CACHE_SHARE * device.cache_bytes / lanes) // state, _BUSY_THREADS // threads)
+        capacity = max(
+            int(_CACHE_SHARE * device.limits.cache_bytes / lanes) // state, _BUSY_THREADS // threads
+        )
     depth = max((s.config.grid[2] for s in program.block.walk() if isinstance(s, Call)), default=1)
     capacity = max(
         1, min(tuned.capacity or capacity, room // lanes, _MOST_STAGED // staged, MAX_GRID[2] // depth)

@@ -11,8 +11,8 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
-from numgraph._graph.foreign import as_array, host_copy
 from numgraph._python.authors import package_of
+from numgraph._trace.foreign import as_array, host_copy
 
 MAX_POINTS = 10**9
 _FORMS = "a dict of sequences, a DataFrame, a structured array or a list of dicts"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._graph.arrays import Array
+from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.blueprint import arrays_in, walk
 from numgraph._sweep.model import Model
 
@@ -20,7 +20,7 @@ def written_names(model: Model) -> list[str]:
     return [name for name, array in model.named.items() if array.storage in written]
 
 
-def checked_arrays(model: Model, names: Sequence[str] | None) -> dict[str, Array]:
+def checked_arrays(model: Model, names: Sequence[str] | None) -> dict[str, ArrayRef]:
     """Return the named arrays, or all that the model writes, under labels that a message can use."""
     for name in names or ():
         if name not in model.named:
@@ -29,7 +29,7 @@ def checked_arrays(model: Model, names: Sequence[str] | None) -> dict[str, Array
     seen = {array.key for array in found.values()}
     for item in walk(*model.body.items) if names is None else ():
         for label, array, written in item.op.parts():
-            if isinstance(array, Array) and written and array.storage.kind == "owned":
+            if isinstance(array, ArrayRef) and written and array.storage.kind == "owned":
                 array = array.storage.whole if array.storage.layout else array
                 if array.key not in seen:
                     seen.add(array.key)

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._compile import cache, linker
-from numgraph._compile._numba import toolkit
 from numgraph._errors import CompileError, DeviceError, Error, OutOfMemoryError, refusal
+from numgraph._kernel import cache, linker, toolkit
 from numgraph._tune.choice import Choice
 from numgraph._tune.compare import Outputs, Tolerance
 from numgraph._tune.subject import Run, Subject

@@ -8,7 +8,7 @@ import numpy as np
 
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, bodies_of
-from numgraph._graph.expr import INT, Expr, constant
+from numgraph._graph.expr import INT, Term, constant
 from numgraph._plan import host
 from numgraph._run.machine import Values
 from numgraph._tune.choice import with_bodies
@@ -22,7 +22,7 @@ class Shortened(NamedTuple):
     cut: bool
 
 
-def value_of(expr: Expr, values: Values) -> np.generic | None:
+def value_of(expr: Term, values: Values) -> np.generic | None:
     """Compute an expression on the host, unless it needs the device or faults."""
     if not expr.on_host:
         return None
@@ -30,7 +30,7 @@ def value_of(expr: Expr, values: Values) -> np.generic | None:
     return None if np.any(faults) else np.asarray(result, expr.dtype).flat[0]
 
 
-def length_of(start: Expr, stop: Expr, step: Expr, values: Values) -> int | None:
+def length_of(start: Term, stop: Term, step: Term, values: Values) -> int | None:
     first, last, stride = (value_of(bound, values) for bound in (start, stop, step))
     if first is None or last is None or not stride:
         return None

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from numgraph import _checks as check
-from numgraph._compile._numba.typesystem import is_dispatcher
-from numgraph._compile.code import Code
-from numgraph._compile.kernel import Kernel
 from numgraph._config import CLUSTER_POLICIES, MAX_BLOCK, MAX_GRID, MAX_THREADS, Dim3, LaunchConfig
+from numgraph._frontends.numba.typesystem import is_dispatcher
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, bodies_of, predecessors, sorted_items, walk
-from numgraph._graph.nodes import Node
+from numgraph._kernel.code import Code
+from numgraph._kernel.kernel import Kernel
+from numgraph._trace.handles import serial_of
 from numgraph._tune.choice import Knob
 
 #: The register counts at which one more block of a usual size fits on a multiprocessor.
@@ -47,7 +47,12 @@ class Space:
         self.launches: dict[Any, list[LaunchConfig]] = {}
         for key, values in (given or {}).items():
             what = f"space[{getattr(key, '__name__', key)!r}]"
-            if not (isinstance(key, str | Node | Kernel) or callable(key) or hasattr(key, "arguments_info")):
+            if not (
+                isinstance(key, str | Kernel)
+                or serial_of(key) is not None
+                or callable(key)
+                or hasattr(key, "arguments_info")
+            ):
                 raise TypeError(
                     f"a key of space must be a node, a kernel or an argument's name, not {check.shown(key)}"
                 )
@@ -77,7 +82,7 @@ class Space:
 def _names(key: Any, item: Item) -> bool:
     if not isinstance(item.op, ops.Launch):
         return False
-    return key._serial == item.serial if isinstance(key, Node) else key is item.op.given.kernel
+    return serial_of(key) == item.serial or key is item.op.given.kernel
 
 
 def block_shapes(config: LaunchConfig, most: int) -> list[Dim3]:

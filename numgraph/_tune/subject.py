@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-import os
 import weakref
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._compile import cache
-from numgraph._compile.code import Code
-from numgraph._compile.entry import build_entry
-from numgraph._cuda.tiling import layouts_of
 from numgraph._errors import Error
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, walk
-from numgraph._graph.graph import Graph
-from numgraph._plan.planner import plan
-from numgraph._plan.steps import Call, Entry, Program, Settings
+from numgraph._kernel import cache
+from numgraph._kernel.code import Code
+from numgraph._measure.running import GraphRun, Owned
+from numgraph._measure.stepping import node_times
+from numgraph._optimize.pipeline import lower
+from numgraph._plan.steps import Call, Program, Settings
 from numgraph._run.values import defaults
 from numgraph._sweep.family import Member
 from numgraph._sweep.job import as_argument
 from numgraph._sweep.model import Model, detach
+from numgraph._trace.handles import is_graph
 from numgraph._tune.choice import Choice, Knob, apply, arguments_of, fingerprint, graph_key, whole
 from numgraph._tune.compare import checked_arrays, written_names
-from numgraph._tune.running import GraphRun, Owned
 from numgraph._tune.shorten import Shortened, shorten
 from numgraph._tune.space import Gpu, Option, Space, options_of
-from numgraph._tune.stepping import node_times
 
 _KEPT_MODELS = 4
 
@@ -52,20 +49,15 @@ class _Planned(NamedTuple):
     body: Body
     program: Program
 
-    def entries(self) -> list[Entry]:
-        """Return the steps that have to be compiled for it."""
-        entries = (step for step in self.program.block.walk() if isinstance(step, Entry))
-        return [step for step in entries if step.form.code or not isinstance(step, Call)]
-
 
 def _untuned_arguments(model: Any, space: Space) -> dict[str, Any]:
     """Give each argument in the space its default, or, if it has none, its first value."""
-    parameters = {} if isinstance(model, Graph) else inspect.signature(model).parameters
+    parameters = {} if is_graph(model) else inspect.signature(model).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     found = {}
     for name, values in space.arguments.items():
         if name not in parameters and not takes_any:
-            hint = " To tune one, pass the function that builds the graph." * isinstance(model, Graph)
+            hint = " To tune one, pass the function that builds the graph." * is_graph(model)
             raise ValueError(f"in space, {check.unknown('argument of the model', name, parameters)}{hint}")
         default = parameters[name].default if name in parameters else inspect.Parameter.empty
         found[name] = as_argument(values[0]) if default is inspect.Parameter.empty else default
@@ -103,7 +95,7 @@ class Subject:
         return self.untuned_arguments | arguments_of(choice)
 
     def _build(self, arguments: dict[str, Any]) -> Model:
-        return detach(self.source if isinstance(self.source, Graph) else self.source(**arguments))
+        return detach(self.source if is_graph(self.source) else self.source(**arguments))
 
     def _noted(self, model: Model) -> Model:
         """Code that numgraph did not compile can change without a trace."""
@@ -141,11 +133,13 @@ class Subject:
         return shorten(apply(model.body, choice), passes, defaults(model.params))
 
     def _settings(self, choice: Choice) -> Settings:
-        return Settings(checked=self.device.ordinal is None, unroll=whole(choice, "unroll", Settings.unroll))
+        return Settings(unroll=whole(choice, "unroll", Settings.unroll))
 
     def _plan(self, choice: Choice, passes: int | None) -> _Planned:
         body = self.shortened(choice, passes).body
-        return _Planned(choice, passes, self.model(choice), body, plan(body, self._settings(choice)))
+        return _Planned(
+            choice, passes, self.model(choice), body, lower(body, self._settings(choice), self.device.limits)
+        )
 
     def prepare(self, choice: Choice, passes: int | None) -> Run:
         ready = (p for p in self._planned if p.choice is choice and p.passes == passes)
@@ -156,15 +150,12 @@ class Subject:
     def precompile(self, choices: Iterable[Choice], passes: int | None) -> None:
         """Compile several candidates side by side. What fails here fails again in its trial."""
         self._planned = []
-        for choice in choices if self.device.ordinal is not None else ():
+        for choice in choices if self.device.limits.warp > 1 else ():
             # Each value of an argument has arrays of its own, and there may be no room for many.
             if graph_key(choice) in self._models:
                 with contextlib.suppress(Error, ValueError):
                     self._planned.append(self._plan(choice, passes))
-        layouts = layouts_of([step for planned in self._planned for step in planned.entries()])
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for form, layout in {(step.form, layout) for step, layout in layouts.items()}:
-                pool.submit(build_entry, form, self.device.link_arch, layout)
+        self.device.precompile(planned.program for planned in self._planned)
 
     def argument_options(self) -> list[Option]:
         options = []
@@ -176,15 +167,17 @@ class Subject:
     def options(self, choice: Choice, passes: int | None) -> list[Option]:
         """List the knobs of the graph that the arguments of `choice` build."""
         body = self.model(choice).body
-        if self.device.ordinal is None:
+        if self.device.limits.warp == 1:
             return options_of(body, self.space, None)
-        forms = {step.form.code: step.form for step in self._plan(choice, passes).entries()}
+        settings = dataclasses.replace(self._settings(choice), optimize=False)
+        program = lower(self.shortened(choice, passes).body, settings, self.device.limits)
+        calls = {step.launch.code: step for step in program.block.walk() if isinstance(step, Call)}
 
         @functools.cache
         def registers(code: Code) -> int:
-            return build_entry(forms[code], self.device.link_arch).registers if code in forms else 0
+            return self.device.registers(calls[code]) if code in calls else 0
 
-        return options_of(body, self.space, Gpu(self.device.priorities[0], registers))
+        return options_of(body, self.space, Gpu(self.device.limits.priorities[0], registers))
 
     def costs(self, choice: Choice) -> list[tuple[int, float]]:
         """Estimate the seconds that a run spends in each node, by position."""

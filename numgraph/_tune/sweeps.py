@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._compile import cache
-from numgraph._graph.graph import Graph
+from numgraph._kernel import cache
 from numgraph._run.values import defaults
 from numgraph._sweep.family import Member
 from numgraph._sweep.identity import identify
@@ -19,6 +18,7 @@ from numgraph._sweep.points import Points
 from numgraph._sweep.result import Rows
 from numgraph._sweep.solver import Report, Solver
 from numgraph._sweep.strategies import STRATEGIES
+from numgraph._trace.handles import is_graph
 from numgraph._tune.choice import Choice, Knob, apply, fingerprint
 from numgraph._tune.compare import written_names
 from numgraph._tune.shorten import shorten
@@ -66,7 +66,7 @@ class SweepSubject(Subject):
         self._points = Points(points)
         for name in space.arguments.keys() & self._points.axes.keys():
             raise ValueError(f"{name!r} is both an axis of points and a key of space")
-        self._fixed = detach(model) if isinstance(model, Graph) else model
+        self._fixed = detach(model) if is_graph(model) else model
         super().__init__(model, space, outputs, device)
         self.outputs = outputs or written_names(self.model({}))
         if not self.outputs:
@@ -127,11 +127,11 @@ class SweepSubject(Subject):
         """Do nothing: what a sweep compiles depends on the strategy that it takes."""
 
     def options(self, choice: Choice, passes: int | None) -> list[Option]:
-        size, on_gpu = len(self._span), self.device.ordinal is not None
+        size, on_gpu = len(self._span), self.device.limits.warp > 1
         found: dict[str, list[Any]] = {
             "strategy": [name for name in STRATEGIES if name != "auto" and (on_gpu or name != "resident")],
             "batch": [*(n for n in _BATCHES if n < size), size] * (size > 1),
-            "streams": [n for n in _STREAMS if n <= min(size, self.device.processors)] * (size > 1),
+            "streams": [n for n in _STREAMS if n <= min(size, self.device.limits.processors)] * (size > 1),
         }
         own = [Option(Knob(name, name), tuple(values)) for name, values in found.items() if values]
         return own + super().options(choice, passes)

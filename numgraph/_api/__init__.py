@@ -1,0 +1,1 @@
+"""The public classes and functions. Nothing else in the package imports this."""

@@ -1,0 +1,384 @@
+"""`ng.Executable`: a graph on a device, with its state."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numgraph import _checks as check
+from numgraph._devices import open_device
+from numgraph._driver import reentry
+from numgraph._errors import Error, GraphError
+from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.blueprint import Blueprint, Item, assemble, map_items, sorted_items, walk
+from numgraph._graph.expr import Term
+from numgraph._plan.steps import Settings
+from numgraph._run import takeover, turns
+from numgraph._run.rebinding import Bindings
+from numgraph._run.state import State
+from numgraph._run.tracing import traced
+from numgraph._run.values import defaults, read_values
+from numgraph._run.view import View
+from numgraph._trace import make
+from numgraph._trace.builder import Builder as Graph
+from numgraph._trace.foreign import as_array, host_copy, require_array
+from numgraph._trace.nodes import Node
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class ClosedError(GraphError, ValueError):
+    """An executable or a sweep was used after it was closed."""
+
+
+def _drop(state: State) -> None:
+    """Let a run in flight end before its memory goes, although nobody is left to wait for it."""
+    try:
+        state.wait()
+    except Exception as error:
+        warnings.warn(
+            f"an executable was dropped with an error that nobody waited for: {error}", stacklevel=1
+        )
+
+
+class Executable:
+    """A graph that is ready to run, with its own arrays and parameter values.
+
+    `Graph.instantiate` makes it. Later edits of the graph do not reach it, unless `update` is asked to
+    take them over. It has one state, so each thread that runs by itself needs its own. Use it in a `with`
+    block, or call `close`, to release its memory at a known time.
+
+    Attributes
+    ----------
+    device : str
+        "cuda:<number>" or "cpu".
+    device_name : str
+        Such as "NVIDIA H100 80GB HBM3".
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: str | None = None,
+        *,
+        tuning: Any = None,
+        specialize: bool = True,
+        device_launch: bool = False,
+        checks: bool = False,
+        optimize: bool = True,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"graph must be an ng.Graph, not {check.shown(graph)}")
+        from numgraph._tune.tuning import read_tuning
+
+        self._tuning = read_tuning(tuning)
+        specialize, device_launch = (
+            check.flag(specialize, "specialize"),
+            check.flag(device_launch, "device_launch"),
+        )
+        checks = check.flag(checks, "checks")
+        reentry.refuse_inside()
+        blueprint, opened = self._blueprint_of(graph), open_device(device)
+        self.device, self.device_name = opened.label, opened.name
+        settings = Settings(specialize, checked=checks, optimize=check.flag(optimize, "optimize"))
+        if self._tuning is not None:
+            self._tuning._warn_if_elsewhere(opened.name)
+            settings = self._tuning._settings(settings)
+        with traced("numgraph instantiate"):
+            self._state: State | None = State(blueprint, opened, settings, device_launch)
+        self._set_by_user: set[str] = set()
+        self._bindings, self._turns = Bindings(graph._lend_holders()), turns.Turns()
+        self._lock = threading.RLock()
+        self._finalizer = weakref.finalize(self, reentry.outside, _drop, self._state)
+        self._finalizer.atexit = False
+
+    def _blueprint_of(self, graph: Graph) -> Blueprint:
+        blueprint = graph._blueprint()
+        if self._tuning is None:
+            return blueprint
+        return blueprint._replace(body=self._tuning._applied(blueprint.body))
+
+    @contextmanager
+    def _open(self) -> Iterator[State]:
+        reentry.refuse_inside()
+        with self._lock:
+            if self._state is None:
+                raise ClosedError("this executable is closed")
+            yield self._state
+
+    def run(self, /, **params: Any) -> None:
+        """Set parameters, which stay set, run once from the present state, and wait.
+
+        The run comes after earlier work on the default stream, and on the streams that bound arrays name.
+        """
+        with self._open() as state, traced("numgraph run"):
+            self._turns.take(turns.RUN)
+            self._bindings.warn_if_replaced(state.blueprint)
+            self._set(state, params)
+            state.start(None)
+            state.wait()
+
+    def start(self, stream: Any = None) -> None:
+        """Begin a run and return. `stream` may be of Numba, CuPy, PyTorch or cuda.core, or a raw handle."""
+        with self._open() as state, traced("numgraph start"):
+            self._turns.take(turns.RUN)
+            self._bindings.warn_if_replaced(state.blueprint)
+            state.start(stream)
+
+    def synchronize(self) -> None:
+        """Wait for the runs that were started, and raise the first error that they met."""
+        with self._open() as state:
+            state.wait()
+
+    def _set(self, state: State, params: dict[str, Any]) -> None:
+        if params:
+            state.set(read_values(state.blueprint.params, params))
+            self._set_by_user.update(params)
+
+    def update(self, graph: Graph = ..., /, **params: Any) -> None:  # type: ignore[assignment]
+        """Set parameters, or take over the edits of a graph of the same topology.
+
+        Parameters change through node updates, with no compile. Floats round to the parameter's type;
+        a value that it cannot hold is refused. With a graph, the arrays keep their state, and the
+        parameters that were set keep their values. Runs already started are not affected.
+        """
+        with self._open() as state:
+            self._turns.take(turns.SET)
+            if graph is ...:
+                self._set(state, params)
+                return
+            if not isinstance(graph, Graph):
+                raise TypeError(
+                    f"update takes an ng.Graph, or parameters as keywords, not {check.shown(graph)}"
+                )
+            blueprint = takeover.carry_over(state.blueprint, self._blueprint_of(graph))
+            same_graph = graph is state.blueprint.graph
+            blueprint = self._bindings.applied(blueprint) if same_graph else blueprint
+            changes = read_values(blueprint.params, params)
+            kept = {name: state.values[name] for name in self._set_by_user & state.values.keys()}
+            owned = state.machine.owned
+            heirs = {
+                new: old
+                for new, old in takeover.heirs(state.blueprint, blueprint).items()
+                if old in owned and new not in owned
+            }
+            owned.update({new: owned[old] for new, old in heirs.items()})
+            try:
+                state.load(blueprint, state.values | defaults(blueprint.params) | kept)
+            except BaseException:
+                for new in heirs:
+                    del owned[new]
+                raise
+            if not same_graph:
+                self._bindings = Bindings(graph._lend_holders())
+            state.set(changes)
+            self._set_by_user.update(params)
+
+    def rebind(self, old: Any, new: Any) -> None:
+        """Use another array of the caller's in the place of a bound one, which may be given by its name.
+
+        It must have the same shape, dtype and strides. Views of the old array become views of the new one.
+        Nothing is copied, and neither the graph nor a run that has started is affected.
+        """
+        with self._open() as state:
+            self._turns.take(turns.PREPARE)
+            pair = self._array(state, old), require_array(new, "new")
+            state.load(self._bindings.rebound(state.blueprint, *pair), state.values)
+            self._bindings.note(*pair)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The present value of each parameter."""
+        with self._open() as state:
+            return {name: state.values[name][0] for name in state.blueprint.params}
+
+    def _array(self, state: State, which: Any) -> ArrayRef:
+        if isinstance(which, str):
+            if which not in state.blueprint.named:
+                raise ValueError(check.unknown("array", which, state.blueprint.named))
+            return state.blueprint.named[which]
+        array = as_array(which)
+        if array is None:
+            hint = "; for one element, use a slice: a[i:i + 1]" if isinstance(which, Term) else ""
+            raise TypeError(f"expected an array of the graph or its name, not {check.shown(which)}{hint}")
+        storage = array.storage
+        if array.picks or storage.kind == "allocated":
+            raise ValueError(f"{array} exists only during a run; copy it to an array from g.zeros")
+        if (
+            not storage.foreign
+            and storage not in state.machine.owned
+            and storage.graph not in state.blueprint.graphs
+        ):
+            raise ValueError(f"{array} belongs to another graph")
+        # What g.bind returned stands for whichever array is bound in its place.
+        return self._bindings.moved(array) if array is which else array
+
+    def read(self, array_or_name: Any) -> np.ndarray:
+        """Wait, and return a NumPy copy of an array."""
+        with self._open() as state:
+            array = self._array(state, array_or_name)
+            self._turns.take(turns.READ)
+            state.wait()
+            return state.read(array)
+
+    def write(self, array_or_name: Any, data: Any) -> None:
+        """Wait, and replace an array's contents with `data`: of the same shape, or one value for all."""
+        with self._open() as state:
+            array = self._array(state, array_or_name)
+            if not array.storage.writable:
+                raise ValueError(f"{array} is read-only")
+            listed = array.dtype.names and isinstance(data, list | tuple)
+            contents = make.converted(data if listed else host_copy(data, "data"), array.dtype, "data")
+            if contents.ndim and contents.shape != array.shape:
+                raise ValueError(f"data has shape {contents.shape}, but {array} has {array.shape}")
+            self._turns.take(turns.PREPARE)
+            state.wait()
+            state.write(array, contents)
+
+    def view(self, array_or_name: Any) -> Any:
+        """Return an array without a copy, for DLPack and the CUDA (on the CPU, NumPy's) array interface.
+
+        It keeps its memory alive, even after `close`. Handing it to a library waits for runs in flight.
+        """
+        with self._open() as state:
+            array = self._array(state, array_or_name)
+            if array.storage.kind == "host":
+                raise ValueError(
+                    f"{array} is the caller's NumPy array, which needs no view; or use g.array(data)"
+                )
+            self._turns.take(turns.READ)
+            state.wait()
+            address, owner = state.locate(array)
+            return View(array, address, state.device.ordinal, owner, state.machine.stream.synchronize)
+
+    def reset(self) -> None:
+        """Give the graph's own arrays their first contents again. Parameters keep their values.
+
+        It is refused if the graph writes an array of the caller's, of which it keeps no copy.
+        """
+        with self._open() as state:
+            self._turns.take(turns.PREPARE)
+            state.reset()
+
+    def profile(self) -> pandas.DataFrame:
+        """Wait, and return a table of each node's time and resources. The state is left as it was.
+
+        Each node is timed alone, on a copy of the present state, in the first pass of its loops.
+        Callbacks are not called.
+        """
+        from numgraph._measure.profile import profile
+
+        with self._open() as state, traced("numgraph profile"):
+            state.wait()
+            return profile(state)
+
+    def __getitem__(self, node: Node) -> ExecutableNode:
+        """Return this executable's own copy of a node, to update or disable it."""
+        if not isinstance(node, Node):
+            raise TypeError(
+                f"an executable is indexed by a node, not {check.shown(node)}; for an array, use read"
+            )
+        own = ExecutableNode(self, node)
+        with self._open() as state:
+            own._item(state)
+        return own
+
+    @property
+    def handle(self) -> Any:
+        """The raw `CUgraphExec`. An update of a node may replace it."""
+        with self._open() as state:
+            return state.machine.runner.handle("exec")
+
+    @property
+    def graph_handle(self) -> Any:
+        """The raw `CUgraph` that `handle` was instantiated from."""
+        with self._open() as state:
+            return state.machine.runner.handle("graph")
+
+    def close(self) -> None:
+        """Wait for runs in flight, raising any error that they met, and release everything."""
+        reentry.refuse_inside()
+        with self._lock:
+            state, self._state = self._state, None
+            self._finalizer.detach()
+            self._bindings = Bindings(None)
+            if state is not None:
+                state.wait()
+
+    def __enter__(self) -> Executable:
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        with suppress(*[Error] * (kind is not None)):
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * (self._state is None)}Executable on {self.device}>"
+
+
+class ExecutableNode:
+    """One node of one executable: `sim[node]`."""
+
+    def __init__(self, executable: Executable, node: Node) -> None:
+        self._executable, self._node = executable, node
+
+    def _item(self, state: State) -> Item:
+        self._node._check_alive()
+        for item in walk(*state.blueprint.body.items):
+            if item.serial == self._node._serial:
+                return item
+        raise GraphError(
+            f"{self._node} is no part of this executable: it is of another graph, or was added later"
+        )
+
+    def _change(self, edit: Callable[[Item], Item]) -> None:
+        with self._executable._open() as state:
+            new, old = edit(self._item(state)), state.blueprint
+            body = map_items(old.body, lambda item: new if item.serial == new.serial else item)
+            sorted_items(body)
+            gathered = assemble(old.graph, body)
+            graphs = tuple(dict.fromkeys((*old.graphs, *gathered.graphs)))
+            blueprint = old._replace(body=body, params=gathered.params, named=gathered.named, graphs=graphs)
+            state.load(blueprint, defaults(blueprint.params) | state.values)
+
+    def update(self, **changes: Any) -> None:
+        """Change some operands, as `Node.update` does, in this executable alone.
+
+        It may compile or instantiate again. State, addresses and views survive.
+        """
+
+        def edit(item: Item) -> Item:
+            op = self._node._checked(make.updated(item.op, changes))
+            # A launch is made again from the arguments that it was first given.
+            kept = op.kind == "kernel" and "args" not in changes
+            return item._replace(op=op.map(self._executable._bindings.moved) if kept else op)
+
+        self._change(edit)
+
+    @property
+    def enabled(self) -> bool:
+        """Whether the node runs. A disabled node still orders the nodes around it."""
+        with self._executable._open() as state:
+            return self._item(state).enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        enabled = check.flag(value, "enabled")
+        if self._node.kind in ("allocate", "free") and not enabled:
+            raise GraphError(
+                f"{self._node} cannot be disabled: memory would be used outside its lifetime, or leak"
+            )
+        self._change(lambda item: item._replace(enabled=enabled))
+
+    @property
+    def handles(self) -> list[Any]:
+        """The raw `CUgraphNode`s that the node became: several, if a loop around it was unrolled."""
+        with self._executable._open() as state:
+            return state.machine.runner.handle(self._item(state).serial)

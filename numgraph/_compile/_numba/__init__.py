@@ -1,1 +1,0 @@
-"""Every use of Numba's internals. Nothing outside this package imports them."""

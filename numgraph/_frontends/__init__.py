@@ -1,0 +1,1 @@
+"""The compilers of kernels. Every use of their internals is here."""

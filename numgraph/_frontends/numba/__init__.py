@@ -1,0 +1,1 @@
+"""numba-cuda as a front end."""

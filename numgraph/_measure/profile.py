@@ -1,0 +1,106 @@
+"""`Executable.profile`: each node's time and resources."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numgraph._errors import refusal
+from numgraph._graph import ops
+from numgraph._graph.arrays import ArrayRef, Storage, host_view
+from numgraph._graph.blueprint import Body, arrays_in, walk
+from numgraph._measure.stepping import UNTIMED, node_times
+from numgraph._plan.steps import Call
+from numgraph._run.mirrors import Mirrors
+from numgraph._run.state import State
+from numgraph._sweep.model import Model
+from numgraph._sweep.recipe import all_bytes
+
+if TYPE_CHECKING:
+    import pandas
+
+_TEXT = ["node", "kind", "line", "grid", "block", "note"]
+_COLUMNS = ["node", "kind", "seconds", "runs", "share", "grid", "block", "registers", "spill_bytes"]
+_COLUMNS += ["local_bytes", "shared_bytes", "occupancy", "note", "line"]
+_DOUBLE_ARITHMETIC = r'= (?:f(?:add|sub|mul|div|rem)(?: [a-z]+)* double |call (?:[a-z]+ )*double @"?__nv_)'
+
+
+def _copy_of(state: State) -> Body:
+    """Return the executable's graph on memory of its own, which starts as the present state."""
+    body = state.blueprint.body
+    for item in walk(*body.items):
+        for argument in item.op.arguments if isinstance(item.op, ops.Launch) else ():
+            if argument.role == "pointer" and argument.written:
+                raise refusal(
+                    f"{argument.label} is a raw pointer, so a profile could not leave its memory as it was. "
+                    "Pass it to the kernel as an array.",
+                    item.line,
+                )
+    arrays = {array.key: array for array, _ in arrays_in(*body.items)}.values()
+    mirrors = Mirrors(arrays, ("host", "device"), "owned")
+    for mirror in mirrors.all:
+        mirror.storage.initial = np.zeros(mirror.storage.nbytes, np.uint8)
+    copies: dict[Storage, Storage] = {}
+    for array in arrays:
+        storage = array.storage
+        if storage.foreign and array.size:
+            stand_in = mirrors.rename(array)
+            assert stand_in.storage.initial is not None
+            host_view(array, stand_in.storage.initial.ctypes.data + stand_in.address)[...] = state.read(array)
+        elif storage.kind == "owned" and storage not in copies:
+            copies[storage] = Storage("owned", storage.nbytes, initial=state.read(all_bytes(storage)))
+
+    def rename(array: ArrayRef) -> ArrayRef:
+        return mirrors.rename(array.replace(storage=copies.get(array.storage, array.storage)))
+
+    return Model(body, {}, {}).map(rename).body
+
+
+def _precision_note(op: ops.Launch) -> str:
+    floats = [array.dtype for array, _ in op.arrays() if array.dtype.kind in "fc"]
+    single = floats and all(np.finfo(dtype).bits <= 32 for dtype in floats)
+    if not (single and op.code and op.code.mentions(_DOUBLE_ARITHMETIC)):
+        return ""
+    return (
+        "float64 arithmetic on float32 arrays: a literal, a Python float or an int64 widens it. "
+        "Write float32(0.5), and pass np.float32 scalars."
+    )
+
+
+def _launch_columns(op: ops.Launch, step: Call | None, device: Any) -> dict[str, Any]:
+    columns: dict[str, Any] = {"grid": op.config.grid, "block": op.config.block, "note": _precision_note(op)}
+    columns["shared_bytes"] = op.config.shared_memory + (op.code.static_shared if op.code else 0)
+    if step is not None:
+        columns |= device.resources(step)
+    return columns
+
+
+def profile(state: State) -> pandas.DataFrame:
+    import pandas
+
+    times = node_times(_copy_of(state), state.device, state.settings, state.values)
+    total = sum(seconds * runs for seconds, runs in times.values())
+    calls = {step.serial: step for step in state.machine.program.block.walk() if isinstance(step, Call)}
+    rows = []
+    for position, item in enumerate(walk(*state.blueprint.body.items)):
+        op = item.op
+        if isinstance(op, ops.Read | ops.Loop | ops.Branch | ops.Embed):
+            continue
+        row: dict[str, Any] = {
+            "node": item.name or op.kind,
+            "kind": op.kind,
+            "line": str(item.line),
+            "note": "",
+        }
+        if isinstance(op, ops.Launch):
+            row |= {"node": item.name or op.name} | _launch_columns(op, calls.get(item.serial), state.device)
+        if position in times:
+            seconds, runs = times[position]
+            row |= {"seconds": seconds, "runs": runs, "share": seconds * runs / total}
+        else:
+            why = "not timed" if isinstance(op, UNTIMED) else "not reached" if item.enabled else "disabled"
+            row["note"] = "; ".join(filter(None, [why, row["note"]]))
+        rows.append(row)
+    table = pandas.DataFrame(rows, columns=_COLUMNS)
+    return table.astype({name: float for name in _COLUMNS if name not in _TEXT})

@@ -1,0 +1,30 @@
+"""Plain data about a device. Every decision above the devices is made from this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults are those of a GPU."""
+
+    #: The architecture for which arithmetic is pinned and kernels are linked.
+    arch: str
+    #: How many blocks can make progress independently: multiprocessors, or cores.
+    processors: int
+    #: Bytes of shared memory for one block.
+    most_shared: int
+    #: Bytes of the fastest cache that all threads of a launch share.
+    cache_bytes: int
+    priorities: range
+    #: The threads of a block that run in step. With one, they take turns, and a block's shape costs nothing.
+    warp: int = 32
+    #: Whether shared memory is faster than the rest.
+    fast_shared: bool = True
+    #: Whether kernels must keep their bounds checks, since an overrun would damage the process.
+    always_checked: bool = False
+    #: Whether a running graph can allocate memory.
+    allocation_nodes: bool = True
+    #: Whether kernels can call code that was not written in Python.
+    links_code: bool = True

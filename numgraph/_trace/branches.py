@@ -1,0 +1,126 @@
+"""The bodies of `when`, `otherwise` and `switch`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any
+
+from numgraph import _checks as check
+from numgraph._errors import raised, refusal, user_frame
+from numgraph._trace import bytecode, doubts, frames, watch
+from numgraph._trace.loops import Container
+from numgraph._trace.reachable import Block, Reachable
+
+
+@contextmanager
+def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
+    """Collect one body. If it fails, the node is left without it."""
+    graph, watched = node._graph, frames.frames_from(frame)
+    # In a loop's later passes, the body's own variables already hold values from the pass before.
+    reachable = Reachable(Block(watched)) if node._twin is None else None
+    before = None if reachable is None else frames.Variables(watched, reachable.sight.ids)
+    scope, errors = node._open(case), raised.count
+    # A loop's first pass may set things up with CuPy or PyTorch, and its second sees to the branches in it.
+    in_loop = any(outer.owner and outer.owner.kind == "loop" for outer in scope.chain())
+    try:
+        with watch.body(
+            node._line, not in_loop and reachable is not None and reachable.sight.has_array_library
+        ):
+            yield
+        graph._check_sound()
+        if graph._scope is not scope:
+            raise refusal("a loop inside this branch was left open", node._line)
+        if any(map(bytecode.skips_work, watched)):
+            raise refusal(
+                "the branch is left by continue, break or return, but Python then skips what follows whether "
+                "or not the device takes the branch. Put what follows in `with g.otherwise():`; to end a "
+                "loop, use g.loop(n, until=lambda: ...).",
+                node._line,
+            )
+        if reachable is not None and before is not None:
+            _check_unchanged(node, before, frames.Variables(watched, reachable.sight.ids), watched[-1])
+            after = Reachable(reachable.body)
+            doubts.check_branch(reachable, after, watched[-1], node._holds_value_of, node._line)
+        node._scopes.append(scope)
+    except BaseException as error:
+        node._note_interruption(scope, errors)
+        for inner in scope.nodes:
+            inner._retire()
+        watch.explain(error)
+        raise
+    finally:
+        graph._scope = node._scope
+        graph._version += 1
+
+
+def _check_unchanged(
+    node: Container, before: frames.Variables, after: frames.Variables, frame: FrameType
+) -> None:
+    for path, _, new in frames.rebound(before, after, frame):
+        if not node._holds_value_of(new.value):
+            fix = "Keep it in a one-element array" if new.array is None else "Exchange contents with g.swap"
+            fix = "Launch inside the branch" if path in after.code else fix
+            raise refusal(
+                f"`{path}` is set inside a branch, but Python sets it whether or not the device takes the "
+                f"branch. {fix}, or give the variable inside the branch a name of its own.",
+                node._line,
+            )
+
+
+class WhenNode(Container):
+    """The node of `Graph.when` and `Graph.otherwise`. Enter it to write the body."""
+
+    _entered: tuple[Container, AbstractContextManager[None]]
+
+    def __enter__(self) -> WhenNode:
+        node = self._begin()
+        self._entered = node, _arm(node, None if node._scopes else 1, user_frame())
+        self._entered[1].__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        node, arm = vars(self).pop("_entered")
+        try:
+            arm.__exit__(*exception)
+        finally:
+            if not node._scopes:
+                node._abandon()
+
+
+class SwitchNode(Container):
+    """The node of `Graph.switch`. Enter it, and then each of its cases."""
+
+    _entered: Container | None = None
+
+    def __enter__(self) -> SwitchNode:
+        node = self._entered = self._begin()
+        self._graph._between_cases.append(node._scope)
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        node, self._entered = self._entered, None
+        assert node is not None
+        self._graph._between_cases.pop()
+        node._pending = None
+        if kind is not None:
+            node._abandon()
+
+    def case(self, value: int) -> AbstractContextManager[None]:
+        """Begin the body that runs when the selector equals `value`."""
+        if check.integer(value, "a case", -(2**63)) >= 2**63:
+            raise ValueError(f"a case must fit int64, and {value} does not")
+        return self._case(int(value))
+
+    def default(self) -> AbstractContextManager[None]:
+        """Begin the body that runs when no case does."""
+        return self._case(None)
+
+    def _case(self, value: int | None) -> AbstractContextManager[None]:
+        node = self._entered
+        if node is None or self._graph._scope is not node._scope:
+            raise refusal("a case must be written directly inside its `with g.switch(...)` block")
+        if any(scope.case == value for scope in node._scopes):
+            raise refusal(f"this switch already has {'a default' if value is None else f'case {value}'}")
+        return _arm(node, value, user_frame())

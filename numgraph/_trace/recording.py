@@ -1,0 +1,77 @@
+"""What Numba's calls become inside `with g:`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from numgraph._config import ForAllConfig, LaunchConfig
+from numgraph._errors import DeviceError, refusal
+from numgraph._frontends.numba.hooks import make_patches
+from numgraph._frontends.numba.occupancy import forall_block
+from numgraph._graph.arrays import ArrayRef
+from numgraph._trace.arguments import make_launch
+from numgraph._trace.current import current_graph
+from numgraph._trace.foreign import require_array
+
+if TYPE_CHECKING:
+    from numgraph._api.graph import Graph
+
+
+def _graph() -> Graph:
+    graph = current_graph()
+    assert graph is not None
+    return graph
+
+
+def _view(array: Any) -> ArrayRef:
+    return _graph().bind(array)
+
+
+def _has_gpu() -> bool:
+    from numgraph._driver.context import gpu_count
+
+    try:
+        return gpu_count() > 0
+    except DeviceError:
+        return False
+
+
+class _Recorder:
+    def launch(self, kernel: Any, grid: Any, block: Any, shared: int, args: tuple[Any, ...]) -> Any:
+        try:
+            config = LaunchConfig(grid, block, shared_memory=shared)
+        except ValueError as error:
+            raise ValueError(f"cannot launch kernel {kernel.__name__!r}: {error}") from None
+        return _graph().launch(kernel, config, *args)
+
+    def forall(self, kernel: Any, count: Any, block: Any, shared: int, args: tuple[Any, ...]) -> Any:
+        if count == 0:
+            return None
+        if block:
+            return self.launch(kernel, -(-count // block), block, shared, args)
+        code = make_launch(kernel, ForAllConfig(1, 1), args).code
+        with patches.applied(False):
+            block = forall_block(kernel, code, shared, _has_gpu())
+        return _graph().launch(kernel, ForAllConfig.cover(count, block, shared_memory=shared), *args)
+
+    def get(self, array: Any, index: Any, view: Callable[[], Any]) -> Any:
+        ours = _view(array)
+        selected, single = ours.select(index)
+        # A plain slice stays Numba's, so that it still works after the block.
+        return ours[index] if selected.picks or (single and selected.dtype.names is None) else view()
+
+    def set(self, array: Any, index: Any, value: Any) -> None:
+        _view(array)[index] = value
+
+    def copy(self, dst: Any, src: Any, now: Callable[[], Any]) -> None:
+        _graph()._copy_to_device(require_array(dst, "dst"), src, now)
+
+    def host_read(self, what: str) -> None:
+        raise refusal(
+            f"{what} would read the device now, before the graph has run. Use sim.read after a run, "
+            "g.reduce for a reduction, array[i] for a condition, or g.copy for a snapshot."
+        )
+
+
+patches = make_patches(_Recorder())

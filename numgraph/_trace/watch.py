@@ -1,0 +1,118 @@
+"""Notices GPU work that is done at once, while a graph is built, where it should have become a node."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from numgraph._errors import Error, GraphError, Line, NoValueError, refusal, warn
+from numgraph._frontends.numba import hooks
+from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.expr import PRINTING
+from numgraph._python.authors import package_of
+from numgraph._trace.current import recording
+from numgraph._trace.foreign import checksum
+
+_ONCE = "would happen now, once, and not in each run"
+_WAY_OUT = "Write it as a kernel, or make a node of it: g.capture(lambda stream, u: ..., u)."
+#: So much of an array on the GPU is compared, to see whether another library has changed it.
+_MOST_BYTES = 2**22
+
+
+def _launched_outside(name: str) -> None:
+    warn(
+        f"this launch of {name!r} is outside `with g:`, so Numba runs it now, and it is no part of the loop "
+        "or the branch. Put those inside `with g:`, or use g.launch."
+    )
+
+
+def _launched_by_mlir() -> None:
+    message = f"a launch of a numba-cuda-mlir kernel {_ONCE}. Compile the kernel with numba.cuda.jit."
+    if recording.bodies:
+        raise refusal(message)
+    warn(message)
+
+
+_numba_launches = hooks.launch_alarm(_launched_outside)
+_mlir_patches = functools.cache(lambda module: hooks.mlir_alarm(module, _launched_by_mlir))
+
+
+def mlir_launches() -> AbstractContextManager[None]:
+    module = sys.modules.get("numba_cuda_mlir.descriptor")
+    return nullcontext() if module is None else _mlir_patches(module).applied()
+
+
+def _foreign_work(line: Line) -> GraphError:
+    return refusal(
+        f"CuPy or PyTorch works on the GPU in this body, or reads from it, and that {_ONCE}. {_WAY_OUT} For "
+        "a condition, use g.reduce and g.when.",
+        line,
+    )
+
+
+@contextmanager
+def body(line: Line, intercept: bool) -> Iterator[None]:
+    """Watch a pass of a loop or an arm of a branch. With `intercept`, refuse CuPy's and PyTorch's work."""
+    caught = None
+    with ExitStack() as stack:
+        recording.bodies += 1
+        stack.callback(lambda: setattr(recording, "bodies", recording.bodies - 1))
+        if not recording.graphs:
+            stack.enter_context(_numba_launches.applied())
+            stack.enter_context(mlir_launches())
+        if intercept and recording.intercepting is None:
+            from numgraph._trace.interception import Caught, intercepted
+
+            caught, recording.intercepting, recording.intercepted = Caught(), line, line
+            stack.callback(setattr, recording, "intercepting", None)
+            stack.enter_context(intercepted(caught))
+        yield
+    if caught is not None and caught.work:
+        raise _foreign_work(line)
+
+
+def abandon(watching: ExitStack) -> None:
+    """End the `body` that a stack holds, without judging it."""
+    watching.__exit__(GeneratorExit, GeneratorExit(), None)
+
+
+def explain(error: BaseException | None) -> None:
+    """If `error` is another's complaint about what numgraph has done, raise what the user should see."""
+    if not isinstance(error, Exception) or isinstance(error, Error):
+        return
+    if recording.intercepted is not None and "captur" in str(error).lower():
+        raise _foreign_work(recording.intercepted) from error
+    # Python puts its own TypeError in the place of the one that an expression raises.
+    if re.fullmatch(r"%\w format: .* is required, not (Expr|Param|Term|Parameter)", str(error)):
+        raise NoValueError(f"an expression has a value only while the graph runs. {PRINTING}") from error
+
+
+def is_shared(array: ArrayRef) -> bool:
+    """Whether it is GPU memory that can be changed by calls that numgraph does not see."""
+    owner = array.storage.owner
+    return array.storage.kind == "device" and (
+        isinstance(owner, np.ndarray) or package_of(owner) in ("cupy", "torch")
+    )
+
+
+def sample(array: ArrayRef) -> Any:
+    from numgraph._driver.interop import read_bytes
+
+    low, high = array.span
+    data = np.empty(min(high - low, _MOST_BYTES), np.uint8)
+    read_bytes(data, low, [array.storage.owner])
+    return checksum(data)
+
+
+def warn_if_changed(array: ArrayRef, before: Any, line: Line) -> None:
+    if sample(array) != before:
+        warn(
+            f"{array}, which is used at {line}, was changed later in the `with` block by CuPy, PyTorch or "
+            f"the host. That happened once, and is no part of the graph. {_WAY_OUT}"
+        )
