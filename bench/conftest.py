@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache_and_plain_numba(tmp_path_factory):
-    from numgraph._frontends.numba.frontend import contexts
+    from numgraph._frontends.numba.compiler import contexts
 
     # The peers are plain Numba, which under NumPy 2.5 cannot load its registries by itself.
     contexts()

@@ -34,7 +34,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain_numba():
     """Let plain Numba launches, the tests' reference, compile under NumPy 2.5 too."""
-    from numgraph._frontends.numba.frontend import contexts
+    from numgraph._frontends.numba.compiler import contexts
 
     contexts()
 

@@ -89,7 +89,7 @@ def test_shapes_are_compiled_in_unless_specialize_is_off(device):
     g.launch(wrap, ng.LaunchConfig(1, 7), g.zeros(7, np.int64, name="a"))
     for specialize in (True, False):
         (step,) = plan(g._blueprint().body, Settings(specialize)).block.steps
-        assert bool(re.search(rb"\b(rem|div)\.", link_entry(step.form, "sm_90", "ptx").data)) != specialize
+        assert bool(re.search(rb"\b(rem|div)\.", link_entry(step.stub, "sm_90", "ptx").data)) != specialize
         with g.instantiate(device, specialize=specialize) as sim:
             sim.run()
             assert sim.read("a").tolist() == [5, 6, 0, 1, 2, 3, 4]

@@ -53,6 +53,6 @@ def test_a_shape_as_the_divisor(device, size):
 @pytest.mark.parametrize("size", [100, 128])
 def test_a_periodic_stencil_divides_nothing_in_64_bits(size):
     steps = plan(gray_scott.build(size, 1)._blueprint().body, Settings()).block.walk()
-    ptx = link_entry(next(step for step in steps if isinstance(step, Call)).form, "sm_90", "ptx").data
+    ptx = link_entry(next(step for step in steps if isinstance(step, Call)).stub, "sm_90", "ptx").data
     assert b"st.global" in ptx
     assert not any(opcode in ptx for opcode in (b"mul.hi.s64", b"mul.hi.u64", b"rem.s64", b"shr.s64"))

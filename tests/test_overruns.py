@@ -91,7 +91,7 @@ def test_only_a_checked_entry_can_report_to_the_gpus_status_record(options):
 
     def reports(checked):
         steps = plan(g._blueprint().body, Settings(checked=checked)).block.walk()
-        form = next(step.form for step in steps if isinstance(step, Call))
+        form = next(step.stub for step in steps if isinstance(step, Call))
         assert link_entry(form, "sm_90", "cubin").data
         return b"atom" in link_entry(form, "sm_90", "ptx").data
 

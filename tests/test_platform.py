@@ -17,7 +17,6 @@ from small_kernels import FIRST, WARP, add, adding, run_script
 import numgraph as ng
 from numgraph import __main__ as self_check
 from numgraph._driver.calls import error_for
-from numgraph._frontends.numba import typesystem
 from numgraph._kernel import linker
 from numgraph._sweep.cluster import _ranks
 
@@ -81,7 +80,7 @@ def test_the_cpu_refuses_a_pointer_that_is_not_the_hosts():
 
     def run(address):
         g = ng.Graph()
-        kernel = typesystem.source_of(mark)._replace(declared=((types.CPointer(types.float64),),))
+        kernel = ng.compile(mark, (types.CPointer(types.float64),), arch="sm_90")
         g.launch(kernel, ng.LaunchConfig(1, 1), address)
         g.instantiate("cpu").run()
 
@@ -158,7 +157,7 @@ def test_a_run_is_ordered_with_a_threads_own_default_stream_and_a_fork_is_refuse
         from numba import cuda
         from small_kernels import adding, twice
         import numgraph as ng
-        ng._compile._numba.frontend.contexts()
+        ng._frontends.numba.compiler.contexts()
 
         @cuda.jit
         def slowly_add(u):

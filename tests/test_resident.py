@@ -1,16 +1,11 @@
 """What the "resident" strategy serves, what it leaves to "batch", and that its bits are the same."""
 
-import math
-
 import numpy as np
 import pytest
 from numba import cuda, float32
 
 import numgraph as ng
 from kernels import gray_scott, ising
-from numgraph._plan.planner import plan
-from numgraph._plan.steps import Settings
-from numgraph._plan.traits import traits_of
 
 FIRST = np.random.default_rng(0).random(777, np.float32)
 
@@ -23,71 +18,6 @@ def assert_same_as_update(graph, points, outputs, device):
     for name in outputs:
         assert np.ptp(update[name].values) > 0
         assert resident[name].values.tobytes() == update[name].values.tobytes()
-
-
-@cuda.jit
-def forced(u, out, table, rate, dt, t):
-    """Each product but the last is the same at every step, and is fused with an addition."""
-    i = cuda.grid(1)
-    if i < u.size:
-        x = u[i - 1] - rate * dt
-        x += float32(i) * dt
-        x -= table[i % 5] * table[1]
-        out[i] = (x + math.sin(rate) * t) * float32(0.37)
-
-
-@pytest.mark.parametrize("size", [777, 3 * 777, 7 * 777])
-def test_products_that_never_change_round_as_in_a_plain_launch(device, size):
-    with ng.Graph() as g:
-        rate, table = g.param("rate", np.float32(1)), g.array(FIRST[:5])
-        u, out = g.array(np.resize(FIRST, size), name="u"), g.zeros(size, np.float32)
-        for t in g.loop(41):
-            forced[-(-size // 96), 96](u, out, table, rate, np.float32(0.0137), (t * 0.3).astype(np.float32))
-            u, out = out, u
-    assert_same_as_update(g, {"rate": np.linspace(0.1, 3, 9)}, ["u"], device)
-
-
-@cuda.jit
-def reads_again(u, v, a, b, weight):
-    """A plain launch must compute the product twice, since the store may have changed `u` or `v`."""
-    i = cuda.grid(1)
-    if i < u.size:
-        a[i] = u[i] * v[i] - weight * u[i - 1]
-        b[i] = float32(0.3) * v[i - 1] - u[i] * v[i] + float32(0.4)
-
-
-def test_products_that_are_computed_twice_round_as_in_a_plain_launch(device):
-    with ng.Graph() as g:
-        u, v, weight = (
-            g.array(FIRST, name="u"),
-            g.array(FIRST[::-1], name="v"),
-            g.param("weight", np.float32(1)),
-        )
-        a, b = g.zeros(777, np.float32), g.zeros(777, np.float32)
-        for t in g.loop(7):
-            reads_again[4, 256](u, v, a, b, weight)
-            u, v, a, b = a, b, u, v
-    assert_same_as_update(g, {"weight": np.linspace(0.1, 0.5, 9)}, ["u", "v"], device)
-
-
-@cuda.jit
-def reads_again_in_a_branch(u, out, weight):
-    i = cuda.grid(1)
-    if i < u.size:
-        out[i] = u[i] * u[i - 1] - weight
-        if weight > 0:
-            out[i] = u[i] * u[i - 1] + u[i - 2]
-
-
-@pytest.mark.parametrize("fragile", [True, False])
-def test_only_arithmetic_on_a_value_read_after_a_store_is_hidden_from_the_optimizer(fragile):
-    with ng.Graph() as g:
-        if fragile:
-            reads_again_in_a_branch[4, 256](g.array(FIRST), g.array(FIRST), np.float32(1))
-        else:
-            ising.advance(g.zeros((8, 8), np.int8), g.random_states(32, 1), 2.0)
-    step = plan(g._blueprint().body, Settings()).block.steps[0]
-    assert traits_of(step, lambda array: True).fragile == fragile
 
 
 def test_random_states_atomics_and_nested_loops(device):

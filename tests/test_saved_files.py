@@ -122,11 +122,11 @@ def test_an_old_store_that_is_too_slow_to_check_in_full_says_so(first_format, mo
 
 
 def test_new_files_do_not_depend_on_the_compiled_code(tmp_path, monkeypatch):
-    from numgraph._trace import arguments
+    from numgraph._frontends.numba.source import NumbaSource
 
-    build = arguments.build_code
+    build = NumbaSource.compile
     monkeypatch.setattr(
-        arguments, "build_code", lambda *args: dataclasses.replace(build(*args), modules=(), symbol="other")
+        NumbaSource, "compile", lambda *args: dataclasses.replace(build(*args), symbol="other")
     )
     path = shutil.copytree(DATA / "format-2" / "model.zarr", tmp_path / "store")
     np.testing.assert_array_equal(saved.sweep_model(path).total, MODEL @ saved.WEIGHTS)

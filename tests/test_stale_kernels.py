@@ -12,7 +12,7 @@ from numba.cuda import types as nt
 from numba.cuda.extending import intrinsic, overload, overload_method
 
 import numgraph as ng
-from numgraph._frontends.numba import frontend
+from numgraph._frontends.numba import compiler
 
 settings = types.ModuleType("settings")
 RATE = 1
@@ -80,7 +80,7 @@ def test_a_changed_value_is_seen(way, monkeypatch):
         monkeypatch.setitem(globals(), "RATE", number)
         monkeypatch.setattr(settings, "rate", number, raising=False)
         assert first_element(kernel[1, 1]) == number
-    monkeypatch.setattr(frontend, "lower", None)
+    monkeypatch.setattr(compiler, "lower", None)
     assert first_element(kernel[1, 1]) == 3
 
 

@@ -1,16 +1,17 @@
 """A large launch, whose real blocks do the work of several or count down, equals the plain one."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from numba import cuda
 
 import numgraph as ng
 from kernels import gray_scott
-from numgraph._cuda.tiling import layout_of
-from numgraph._kernel.entry import DIRECT, Layout, link_entry
-from numgraph._plan.planner import plan
+from numgraph._cpu.device import CPU
+from numgraph._kernel.entry import link_entry
+from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Call, Settings
-from numgraph._plan.traits import traits_of
 
 SIZE = 2**22
 
@@ -22,23 +23,35 @@ def label(out, source):
         out[i] = source[i] + 3 * cuda.blockIdx.x + cuda.gridDim.x
 
 
-def labelling(in_place):
+def labelling(source):
     with ng.Graph() as g:
-        out = g.zeros(SIZE + 5, np.int32, name="out")
-        label[SIZE // 256 + 4, 256](out, out if in_place else g.zeros(out.shape, out.dtype))
+        whole = g.zeros((SIZE + 5, 2), np.int32)
+        out = g.bind(whole[:, 0], name="out")
+        sources = {"apart": g.zeros(out.shape, out.dtype), "same": out, "overlapping": whole[:, 1]}
+        label[SIZE // 256 + 4, 256](out, sources[source])
     return g
 
 
-def first_launch(graph):
-    return next(s for s in plan(graph._blueprint().body, Settings()).block.walk() if isinstance(s, Call))
+def notes(graph, **options):
+    with graph.instantiate("cpu", **options) as sim:
+        table = sim.explain()
+    assert list(table.columns) == ["node", "how", "notes"]
+    assert set(table.how) == {"alone"}
+    return table.notes[0]
 
 
-def test_only_large_launches_on_separate_arrays_are_tiled():
-    assert layout_of(first_launch(labelling(False))) == Layout((2, 1, 1), reversible=True)
-    assert layout_of(first_launch(labelling(True))) == Layout(reversible=True)
-    assert layout_of(first_launch(gray_scott.build(512, 1))) == DIRECT
-    step = first_launch(gray_scott.build(2048, 1))
-    assert link_entry(step.form, "sm_90", "ptx", layout_of(step)).data.count(b"st.global") == 2 * 4
+def test_only_large_launches_on_arrays_that_stay_apart_are_tiled():
+    assert notes(labelling("apart")).endswith("cache. Each block does the work of 2.")
+    assert notes(labelling("same")).endswith("cache. Each block does the work of 2.")
+    assert notes(labelling("overlapping")).endswith("still in the cache.")
+    assert notes(gray_scott.build(512, 1)) == "Its shapes and launch dimensions are compiled in."
+    assert "optimize is False" in notes(labelling("apart"), optimize=False)
+    assert "as Numba compiles it" in notes(labelling("apart"), specialize=False)
+    limits = dataclasses.replace(CPU.limits, always_checked=False)
+    program = lower(gray_scott.build(2048, 1)._blueprint().body, Settings(), limits)
+    step = next(step for step in program.block.walk() if isinstance(step, Call))
+    assert [written for _, written in step.launch.arrays()] == [False, False, True, True]
+    assert link_entry(step.stub, "sm_90", "ptx").data.count(b"st.global") == 2 * 4
 
 
 @cuda.jit
@@ -49,21 +62,15 @@ def take_turns(turn):
         cuda.atomic.add(turn, 0, 1)
 
 
-def test_a_dropped_bounds_check_is_no_loop():
-    g = ng.Graph()
-    g.fill(g.zeros(SIZE)[::2], 0.1)
-    assert not traits_of(first_launch(g), lambda array: True).loops
-
-
 def test_blocks_that_wait_for_earlier_ones_keep_their_order():
     with ng.Graph() as g:
         take_turns[SIZE // 256, 256](g.zeros(1, np.int32))
-    assert layout_of(first_launch(g)) == DIRECT
+    assert "keep their order, because the kernel ends a loop on the result of an atomic" in notes(g)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_the_kernel_sees_its_own_launch(device, in_place):
-    with labelling(in_place).instantiate(device) as sim:
+@pytest.mark.parametrize("source", ["apart", "same", "overlapping"])
+def test_the_kernel_sees_its_own_launch(device, source):
+    with labelling(source).instantiate(device) as sim:
         sim.run()
         np.testing.assert_array_equal(sim.read("out"), 3 * (np.arange(SIZE + 5) // 256) + SIZE // 256 + 4)
 
@@ -84,8 +91,8 @@ def test_blocks_keep_their_indices_in_either_direction(device, strategy, grid):
         )
         for t in g.loop(3):
             locate[grid, (32, 8)](out, offset)
-    assert layout_of(first_launch(g)).reversible
     result = ng.sweep(g, {"offset": range(4)}, ["out"], device=device, strategy=strategy)
+    assert "backwards" in result.attrs["explanation"]
     z, y, x = np.indices(out.shape)
     np.testing.assert_array_equal(
         result.out, [3 * (n + x // 32 + 100 * (y // 8) + 10_000 * z) for n in range(4)]
@@ -100,3 +107,45 @@ def test_gray_scott_keeps_its_bits(size):
     for strategy in ("update", "batch"):
         result = ng.sweep(gray_scott.build(size, 31), {"feed": [0.05, 0.03]}, ["v"], strategy=strategy)
         np.testing.assert_array_equal(result.v[1], expected)
+
+
+@cuda.jit
+def add_row(total, row, weight):
+    i = cuda.grid(1)
+    if i < total.size:
+        total[i] += weight * row[i]
+
+
+def test_indices_elements_and_faults_reach_a_large_launch(device):
+    rows = np.arange(15.0).reshape(3, 5)
+    with ng.Graph() as g:
+        total, other, table = g.zeros(5, name="total"), g.zeros(5), g.array(rows)
+        for t in g.loop(g.param("steps", 3)):
+            add_row[SIZE // 256, 256](other, table[t], table[0, 1] + t)
+            add_row[SIZE // 256, 256](other, total, 1.0)
+            total, other = other, total
+    a, b = np.zeros((2, 5))
+    for t in range(3):
+        a, b = b + (1 + t) * rows[t] + a, a
+    with g.instantiate(device) as sim:
+        sim.run()
+        np.testing.assert_array_equal(sim.read("total"), a)
+        with pytest.raises(IndexError, match="index 3 is out of range for size 3.*add_row"):
+            sim.run(steps=4)
+
+
+@cuda.jit
+def queue_up(order, count):
+    if cuda.threadIdx.x == 0:
+        order[cuda.atomic.add(count, 0, 1)] = cuda.blockIdx.x
+
+
+def test_every_other_launch_counts_down():
+    """The CPU runs real blocks in their order, so there it shows."""
+    with ng.Graph() as g:
+        order, count = g.zeros(2 * 4096, np.int64, name="order"), g.zeros(1, np.int64)
+        for t in g.loop(2):
+            queue_up[4096, 256](order, count)
+    with g.instantiate("cpu") as sim:
+        sim.run()
+        assert sim.read("order").tolist() == [*range(4096), *range(4096)[::-1]]

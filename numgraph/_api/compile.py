@@ -7,11 +7,9 @@ from typing import Any
 from numgraph import _checks as check
 from numgraph._cuda.device import open_cuda
 from numgraph._errors import DeviceError
-from numgraph._frontends.numba import typesystem
+from numgraph._frontends.registry import DEFAULT, frontend_of
 from numgraph._kernel import linker
-from numgraph._kernel.code import build_code
-from numgraph._kernel.kernel import Kernel, Linked
-from numgraph._kernel.pieces import read_pieces
+from numgraph._kernel.kernel import Kernel, Linked, read_inputs
 
 
 def _arch_or_current(arch: Any) -> str:
@@ -44,17 +42,10 @@ def compile(func: Any, signature: Any, *, arch: str | None = None, link: Any = (
     --------
     >>> ng.compile(diffuse, "void(float64[::1], float64[::1], float64)", arch="sm_90").registers
     """
-    source = typesystem.source_of(func, options)
-    argtypes = typesystem.read_signature(signature)
+    source = frontend_of(func).source_of(func, options)
     if not isinstance(link, list | tuple):
         raise TypeError(f"link must be a list of inputs, not {check.shown(link)}")
-    if source.declared and argtypes not in source.declared:
-        raise TypeError(
-            f"kernel {func.__name__!r} is declared for {list(source.declared)}, not for {argtypes}"
-        )
-    source = source._replace(link=(*source.link, *link))
-    arch = _arch_or_current(arch)
-    return Kernel(build_code(source, argtypes), arch)
+    return Kernel(source.compile_as(signature, link), _arch_or_current(arch))
 
 
 def link(*inputs: Any, arch: str | None = None, incremental: bool = False) -> Linked:
@@ -73,5 +64,6 @@ def link(*inputs: Any, arch: str | None = None, incremental: bool = False) -> Li
     """
     if not inputs:
         raise TypeError("link needs at least one input")
-    kind = "ltoir" if check.flag(incremental, "incremental") else "cubin"
-    return Linked(read_pieces(inputs), _arch_or_current(arch), kind)
+    incremental = check.flag(incremental, "incremental")
+    pieces = read_inputs(DEFAULT.read_linkable(value) or value for value in inputs)
+    return Linked(pieces, _arch_or_current(arch), "ltoir" if incremental else "cubin")

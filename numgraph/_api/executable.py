@@ -279,6 +279,17 @@ class Executable:
             state.wait()
             return profile(state)
 
+    def explain(self) -> pandas.DataFrame:
+        """Return a table of what the optimiser did, with a row for each kernel node.
+
+        `node` is its name, and `how` is "alone", "fused" or "tiled". `notes` says what was done, and what
+        in the kernel stopped more.
+        """
+        import pandas
+
+        with self._open() as state:
+            return pandas.DataFrame(state.machine.program.explain(), columns=["node", "how", "notes"])
+
     def __getitem__(self, node: Node) -> ExecutableNode:
         """Return this executable's own copy of a node, to update or disable it."""
         if not isinstance(node, Node):

@@ -112,6 +112,7 @@ def _limits(cores: int) -> Limits:
         cache_bytes=2**20,
         priorities=range(-5, 1),
         warp=1,
+        queues=0,
         fast_shared=False,
         always_checked=True,
         allocation_nodes=False,
@@ -172,7 +173,7 @@ class CpuDevice:
             raise GraphError(
                 "the CPU device cannot honour device_launch, which is for launching from a GPU kernel"
             )
-        return CpuRunner(placement, errors)
+        return CpuRunner(placement, errors, self.limits.arch)
 
 
 CPU = CpuDevice()

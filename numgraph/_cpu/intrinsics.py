@@ -8,10 +8,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from numgraph._cpu import half, libdevice, printing
-from numgraph._cpu import mailbox as box
-from numgraph._frontends.numba.frontend import HOST_RESHAPE
+from numgraph._cpu import context, half, libdevice, printing
 from numgraph._kernel.code import Code
+from numgraph._kernel.facts import Scope
 from numgraph._llvm.writer import Function, Module, Value, i32, i64
 
 #: Marks where a thread gives way. The launcher turns it into a jump to the coroutine's end.
@@ -50,12 +49,12 @@ class Runtime:
 
     def __init__(self, module: Module, code: Code | None) -> None:
         self.module, self.code = module, code
-        self.waits = ""
+        self.waits = Scope.NONE
 
     def define(self, name: str, returns: str, types: list[str]) -> bool:
         for pattern, body in _BODIES:
             if match := re.fullmatch(pattern, name):
-                self.f = self.module.function(name, returns, [box.HOST, *types])
+                self.f = self.module.function(name, returns, [context.HOST, *types])
                 self.name, self.returns = name, returns
                 result = body(self, self.f, *match.groups(), *self.f.args[1:])
                 self.f.ret(None if returns == "void" else result)
@@ -67,7 +66,7 @@ class Runtime:
         return self.f.field(self.f.args[0], 3, "i32")
 
     def slot(self, position: int) -> Value:
-        return box.field(self.f, self.f.field(self.f.args[0], 1, "i8*"), position)
+        return context.field(self.f, self.f.field(self.f.args[0], 1, "i8*"), position)
 
     def answer(self, position: int, type_: str = "i32") -> Value:
         return self.f.convert("trunc", self.f.load("i64", self.slot(position)), type_)
@@ -75,12 +74,12 @@ class Runtime:
     def wait(self, state: int, value: Value, mask: Value | None = None, source: Value | None = None) -> None:
         """Give way until the scheduler answers. A `source` of -1 asks which lanes have the same value."""
         f = self.f
-        self.waits = "grid" if state == box.AT_GRID else self.waits or "block"
-        f.store(i64(state), self.slot(box.STATE))
-        f.store(f.convert("zext", value, "i64"), self.slot(box.VALUE))
+        self.waits = max(self.waits, Scope.GRID if state == context.AT_GRID else Scope.BLOCK)
+        f.store(i64(state), self.slot(context.STATE))
+        f.store(f.convert("zext", value, "i64"), self.slot(context.VALUE))
         if mask is not None:
-            f.store(f.convert("zext", mask, "i64"), self.slot(box.MASK))
-            f.store(f.convert("sext", source or self.lane, "i64"), self.slot(box.SOURCE))
+            f.store(f.convert("zext", mask, "i64"), self.slot(context.MASK))
+            f.store(f.convert("sext", source or self.lane, "i64"), self.slot(context.SOURCE))
         how = f.call("i8", "llvm.coro.suspend", Value("token", "none"), Value("i1", "false"))
         away, back = f.fresh("away"), f.fresh("back")
         f.do(f"switch {how}, label %{away} [i8 0, label %{back}]")
@@ -88,22 +87,6 @@ class Runtime:
         f.call("void", SUSPEND)
         f.do("unreachable")
         f.label(back)
-
-
-@_defines(r"ng\.check\.i\d+")
-def _check(runtime: Runtime, f: Function, index: Value, size: Value) -> Value:
-    outside = f.op("icmp uge", index, size)
-    with f.when(outside):
-        f.store(f.convert("sext", index, "i64"), runtime.slot(box.INDEX))
-        f.store(f.convert("sext", size, "i64"), runtime.slot(box.SIZE))
-    return outside
-
-
-@_defines(r"ng\.failed")
-def _failed(runtime: Runtime, f: Function, which: Value) -> Value:
-    return f.select(
-        f.op("icmp eq", which, 0), runtime.answer(box.INDEX, "i64"), runtime.answer(box.SIZE, "i64")
-    )
 
 
 @_defines(r"ng\.(shl|lshr|ashr)\.i(\d+)")
@@ -177,21 +160,25 @@ def _atomic(runtime: Runtime, f: Function, op: str, pointer: Value, value: Value
 
 @_defines(r"vprintf")
 def _print(runtime: Runtime, f: Function, template: Value, arguments: Value) -> Value:
-    return f.let("i32", f"call i32 inttoptr (i64 {printing.ADDRESS} to i8*)({template}, {arguments})")
+    return f.call("i32", printing.NAME, template, arguments)
 
 
-@_defines(r"numba_attempt_nocopy_reshape")
-def _reshape(runtime: Runtime, f: Function, *args: Value) -> Value:
-    return f.let("i32", f"call i32 inttoptr (i64 {HOST_RESHAPE} to i8*)({', '.join(map(str, args))})")
+@_defines(r"cudaGraphSetConditional")
+def _set_conditional(runtime: Runtime, f: Function, handle: Value, value: Value) -> Value:
+    f.store(value, f.convert("inttoptr", handle, "i8*"))
+    return _NOTHING
 
 
 @_defines(r"nvvm\.barrier0(?:\.(popc|and|or))?")
 def _block_barrier(runtime: Runtime, f: Function, counting: str | None, vote: Value | None = None) -> Value:
-    runtime.wait(box.AT_BLOCK, vote or i32(0))
-    votes = runtime.answer(box.BALLOT)
+    if runtime.code is None and vote is not None:
+        # A control step has one thread here.
+        return vote
+    runtime.wait(context.AT_BLOCK, vote or i32(0))
+    votes = runtime.answer(context.BALLOT)
     if counting in ("and", "or"):
         passed = (
-            f.op("icmp eq", votes, runtime.answer(box.MEMBERS))
+            f.op("icmp eq", votes, runtime.answer(context.MEMBERS))
             if counting == "and"
             else f.op("icmp ne", votes, 0)
         )
@@ -201,20 +188,20 @@ def _block_barrier(runtime: Runtime, f: Function, counting: str | None, vote: Va
 
 @_defines(r"cudaCGSynchronize")
 def _grid_barrier(runtime: Runtime, f: Function, *_: Value) -> Value:
-    runtime.wait(box.AT_GRID, i32(0))
+    runtime.wait(context.AT_GRID, i32(0))
     return i32(0)
 
 
 @_defines(r"nvvm\.bar\.warp\.sync")
 def _warp_barrier(runtime: Runtime, f: Function, mask: Value) -> Value:
-    runtime.wait(box.AT_WARP, i32(0), mask)
+    runtime.wait(context.AT_WARP, i32(0), mask)
     return _NOTHING
 
 
 @_defines(r"ptx\.activemask")
 def _active_mask(runtime: Runtime, f: Function, site: Value) -> Value:
-    runtime.wait(box.AT_ACTIVE, i32(0), site)
-    return runtime.answer(box.MEMBERS)
+    runtime.wait(context.AT_ACTIVE, i32(0), site)
+    return runtime.answer(context.MEMBERS)
 
 
 def _by_mode(f: Function, mode: Value, *choices: Value) -> Value:
@@ -233,15 +220,15 @@ def _shuffle(
         f, mode, index, f.op("sub", lane, index), f.op("add", lane, index), f.op("xor", lane, index)
     )
     exists = f.op("icmp ult", source, 32)
-    runtime.wait(box.AT_WARP, value, mask, f.select(exists, source, lane))
-    return f.struct([runtime.answer(box.PICKED), exists])
+    runtime.wait(context.AT_WARP, value, mask, f.select(exists, source, lane))
+    return f.struct([runtime.answer(context.PICKED), exists])
 
 
 @_defines(r"nvvm\.vote\.sync")
 def _vote(runtime: Runtime, f: Function, mask: Value, mode: Value, vote: Value) -> Value:
-    runtime.wait(box.AT_WARP, vote, mask)
-    ballot = runtime.answer(box.BALLOT)
-    everyone, anyone = f.op("icmp eq", ballot, runtime.answer(box.MEMBERS)), f.op("icmp ne", ballot, 0)
+    runtime.wait(context.AT_WARP, vote, mask)
+    ballot = runtime.answer(context.BALLOT)
+    everyone, anyone = f.op("icmp eq", ballot, runtime.answer(context.MEMBERS)), f.op("icmp ne", ballot, 0)
     return f.struct(
         [ballot, _by_mode(f, mode, everyone, anyone, f.op("or", everyone, f.op("xor", anyone, 1)))]
     )
@@ -249,9 +236,9 @@ def _vote(runtime: Runtime, f: Function, mask: Value, mode: Value, vote: Value) 
 
 @_defines(r"nvvm\.match\.(any|all)\.sync\.i\d+")
 def _match(runtime: Runtime, f: Function, which: str, mask: Value, value: Value) -> Value:
-    runtime.wait(box.AT_WARP, value, mask, i32(-1))
-    same = runtime.answer(box.SAME)
+    runtime.wait(context.AT_WARP, value, mask, i32(-1))
+    same = runtime.answer(context.SAME)
     if which == "any":
         return same
-    agreed = f.op("icmp eq", same, runtime.answer(box.MEMBERS))
+    agreed = f.op("icmp eq", same, runtime.answer(context.MEMBERS))
     return f.struct([f.select(agreed, same, i32(0)), agreed])

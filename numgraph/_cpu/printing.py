@@ -7,6 +7,8 @@ import re
 import sys
 from typing import Any
 
+from numgraph._llvm.passes import add_host_function
+
 _ARGUMENT = {"lld": ctypes.c_int64, "llu": ctypes.c_uint64, "f": ctypes.c_double, "s": ctypes.c_char_p}
 _ARGUMENT |= {"d": ctypes.c_int32, "u": ctypes.c_uint32}
 
@@ -27,4 +29,5 @@ def vprintf(template: bytes, address: int) -> int:
     return 0
 
 
-ADDRESS = ctypes.cast(vprintf, ctypes.c_void_p).value
+NAME = "numgraph_vprintf"
+add_host_function(NAME, ctypes.cast(vprintf, ctypes.c_void_p).value or 0)

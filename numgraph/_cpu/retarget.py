@@ -1,144 +1,146 @@
-"""Rewrites a kernel's NVVM IR for the host.
+"""Rewrites an entry and its kernels for the host.
 
-Every function gains one more hidden argument, `HOST`: the block's shared memory, the thread's
-mailbox, the size of dynamic shared memory and the thread's lane. Whatever the IR only declares
-is defined by `intrinsics`.
+Every function gains one more hidden argument, `HOST`. Whatever the IR only declares is defined by `intrinsics`.
 """
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from numgraph._cpu import intrinsics
-from numgraph._cpu.mailbox import HOST
+from numgraph._cpu.context import HOST
 from numgraph._errors import CompileError
-from numgraph._kernel.code import SHARED_ARRAY, Code
-from numgraph._kernel.rewrite import BOUNDS_CHECK, DEFINED, add_argument
-from numgraph._llvm import hostir
-from numgraph._llvm.writer import Module
+from numgraph._kernel import entry, lowering
+from numgraph._kernel.code import Code, RegionCode
+from numgraph._kernel.facts import Scope
+from numgraph._kernel.normal import FLOATS, SHARED_SPACE
+from numgraph._kernel.stub import Stub
+from numgraph._llvm import model, passes, writer
+from numgraph._llvm.model import Instruction
+from numgraph._llvm.writer import Value, i64
 
-_HOST_ARGUMENT = f'{HOST} %"ng.host"'
-_DECLARATION = re.compile(r'^declare (.+?) @"([^"]+)"\((.*)\).*\n?', re.M)
-_ASSEMBLY = re.compile(r'call (\S+) asm[^"]*"([^"]*)", "[^"]*"\s*\(([^()]*)\)')
-_SATURATED = re.compile(r"= (fpto[su]i) (float|double) (\S+) to (i32|i64)\b")
-_SHIFT = re.compile(r'= (shl|lshr|ashr) (i32|i64) ([^,\s]+), (%"[^"]+")')
-_FUNCTION = re.compile(r"^(define .*\s*\{\n.*:\n)((?:.*\n)*?\})", re.M)
-_ALLOCA = re.compile(r"^ +%\S+ = alloca (?!.*, i\d+ %).*\n", re.M)
-_LOCAL_ARRAY = re.compile(r"= alloca (\[\d{3,} x .*\])")
+_HOST = Value(HOST, "%ng.host")
+_SPACE = re.compile(r" addrspace\(\d+\)")
 #: CUDA's limit on a thread's local memory. Far more would overflow the host's stack.
 _MOST_LOCAL = 512 * 1024
 
 
 class Retargeted(NamedTuple):
-    modules: list[str]
+    modules: tuple[object, ...]
     #: Bytes of static shared memory. Dynamic shared memory follows it.
     shared: int
-    #: "", or the widest group whose threads wait for one another: "block" or "grid".
-    waits: str
+    #: The widest group whose threads wait for one another.
+    waits: Scope
 
 
-def _place_shared(text: str, offsets: dict[str, int]) -> str:
-    def address(match: re.Match[str]) -> str:
-        base = f'{match[1][:-1]}.base"'
-        moved = f"getelementptr i8, i8* {base}, i64 {offsets[match[2]]}"
-        return f"{base} = extractvalue {_HOST_ARGUMENT}, 0\n  {match[1]} = {moved}"
-
-    return re.sub(
-        r'(%"[^"]+") = addrspacecast .* addrspace\(3\)\* @"([^"]+)" to i8\*',
-        address,
-        SHARED_ARRAY.sub("", text),
-    )
+def _refusal(code: Code | None, what: str) -> CompileError:
+    return CompileError(f"the CPU device cannot run {code}: it uses {what}. Run it on a GPU.")
 
 
-def _shared_offsets(text: str) -> tuple[dict[str, int], int]:
+def _place_shared(module: model.Module) -> int:
+    """Turn each shared array into an offset in the block's memory. Return the size of the static ones."""
+    arrays = [variable for variable in module.variables.values() if variable.space == SHARED_SPACE]
     offsets, size = {}, 0
-    arrays = list(SHARED_ARRAY.finditer(text))
-    for name, dynamic, type_, alignment in (match.groups() for match in arrays):
-        if not dynamic:
-            offsets[name] = size = size + -size % int(alignment)
-            size += hostir.size_of(type_)
-    size += -size % 128
-    return {match[1]: size for match in arrays} | offsets, size
+    for array in sorted(arrays, key=lambda array: "external" in array.linkage):
+        offsets[array.name] = size = size + -size % (128 if "external" in array.linkage else array.alignment)
+        size += passes.size_of(array.type)
+        del module.variables[model.bare(array.name)]
+    for function in module.defined if arrays else ():
+        base = Instruction(module.fresh("ng.shared"), "extractvalue", "ptr", [_HOST], suffix=", 0")
+        places = {
+            name: Instruction(
+                module.fresh("ng.shared"), "getelementptr", "ptr", [base.value, i64(at)], target="i8"
+            )
+            for name, at in offsets.items()
+        }
+        function.substitute({name: place.value.name for name, place in places.items()})
+        function.prepend([base, *places.values()])
+    return size + -size % 128
 
 
-def _local_bytes(texts: Sequence[str]) -> int:
-    """Return the size of the local arrays of the function that has the most."""
-    functions = (function for text in texts for function in text.split("\ndefine "))
-    sizes = (sum(map(hostir.size_of, _LOCAL_ARRAY.findall(function))) for function in functions)
-    return max(sizes, default=0)
-
-
-def _hoist_allocas(function: re.Match[str]) -> str:
-    """Move a function's variables to its start.
-
-    Around any other, inlining saves and restores the stack pointer, which is stale once a thread has waited.
-    """
-    head, body = function.groups()
-    return head + "".join(_ALLOCA.findall(body)) + _ALLOCA.sub("", body)
-
-
-def _types_of(arguments: str) -> list[str]:
-    return [argument.split()[0] for argument in arguments.split(",") if argument.strip()]
-
-
-def retarget(texts: Sequence[str], code: Code | None) -> Retargeted:
-    runtime = intrinsics.Runtime(Module(), code)
-    offsets, shared = _shared_offsets("\n".join(texts))
+def _as_a_gpu_does(module: model.Module, code: Code | None) -> None:
     sites = itertools.count()
-    if (local := _local_bytes(texts)) > _MOST_LOCAL:
-        raise CompileError(
-            f"{code} has {local:,} bytes of local arrays, and CUDA allows a thread {_MOST_LOCAL:,}; "
-            "pass a work array as an argument"
+
+    def change(old: Instruction) -> list[Instruction] | None:
+        old.type, old.operands = (
+            _SPACE.sub("", old.type),
+            [Value(_SPACE.sub("", t), n) for t, n in old.operands],
         )
-
-    def refuse(what: str) -> CompileError:
-        return CompileError(f"the CPU device cannot run {code}: it uses {what}. Run it on a GPU.")
-
-    def convert(text: str) -> str:
-        added: set[str] = set()
-
-        def called(returns: str, name: str, arguments: str) -> str:
-            added.add(f'declare {returns} @"{name}"({", ".join(_types_of(arguments))})\n')
-            return f'call {returns} @"{name}"({arguments})'
-
-        def assembly(match: re.Match[str]) -> str:
-            name = intrinsics.name_of_assembly(match[2])
-            if name is None:
-                raise refuse(f"inline PTX ({match[2]!r})")
-            return called(match[1], name, f"i64 {next(sites)}" if "activemask" in name else match[3])
-
-        def saturated(match: re.Match[str]) -> str:
+        wide = old.type in ("i32", "i64")
+        if old.opcode == "addrspacecast":
+            old.opcode = "bitcast"
+        elif old.assembly == "":
+            return []
+        elif old.assembly is not None:
+            if (name := intrinsics.name_of_assembly(old.assembly)) is None:
+                raise _refusal(code, f"inline PTX ({old.assembly!r})")
+            operands = [i64(next(sites))] if "activemask" in name else old.operands
+            return [module.call(old.name, old.type, name, *operands)]
+        elif old.opcode in ("fptosi", "fptoui") and wide and old.operands[0].type in FLOATS:
             # A GPU clamps a float that an integer cannot hold, where LLVM leaves the result undefined.
-            suffix = f"{match[4]}.{'f32' if match[2] == 'float' else 'f64'}"
-            return "= " + called(match[4], f"llvm.{match[1]}.sat.{suffix}", f"{match[2]} {match[3]}")
+            source = "f32" if old.operands[0].type == "float" else "f64"
+            return [
+                module.call(old.name, old.type, f"llvm.{old.opcode}.sat.{old.type}.{source}", *old.operands)
+            ]
+        elif old.opcode in ("shl", "lshr", "ashr") and wide and old.operands[1].name[0] == "%":
+            return [module.call(old.name, old.type, f"ng.{old.opcode}.{old.type}", *old.operands)]
+        return None
 
-        text = _FUNCTION.sub(_hoist_allocas, hostir.portable(_place_shared(text, offsets)))
-        text = _SATURATED.sub(saturated, _ASSEMBLY.sub(assembly, text))
-        text = _SHIFT.sub(
-            lambda m: "= " + called(m[2], f"ng.{m[1]}.{m[2]}", f"{m[2]} {m[3]}, {m[2]} {m[4]}"), text
-        )
-        if match := re.search(r'\basm [^"]*"([^"]*)"', text):
-            raise refuse(f"inline PTX ({match[1]!r})")
-        text = BOUNDS_CHECK.sub(
-            lambda m: f"{m[1]} = " + called("i1", f"ng.check.{m[2]}", f"{m[2]} {m[3]}, {m[2]} {m[4]}"), text
-        )
-        return text + "\n" + "".join(sorted(added))
+    module.rewrite(change)
+    for variable in module.variables.values():
+        variable.space = 0
+    for function in module.functions.values():
+        function.parameters = [Value(_SPACE.sub("", type_), name) for type_, name in function.parameters]
 
-    converted = [convert(text) for text in texts]
-    functions = {name for text in converted for name in DEFINED.findall(text)}
-    for text in converted:
-        for returns, name, arguments in _DECLARATION.findall(text):
-            if name not in functions and not name.startswith("llvm."):
-                if not runtime.define(name, returns, _types_of(arguments)):
-                    if name.startswith("NRT_"):
-                        raise refuse("Numba's runtime to allocate arrays")
-                    own = name.startswith(("__nv_", "nvvm.")) or name.endswith("_nbst")
-                    raise refuse(
-                        f"{name}, which has no host version" if own else f"{name!r} from linked device code"
-                    )
-                functions.add(name)
-    modules = [add_argument(text, functions, _HOST_ARGUMENT) for text in converted]
-    return Retargeted([*modules, str(runtime.module)], shared, runtime.waits)
+
+def _check_local_memory(module: model.Module, code: Code | None) -> None:
+    for function in module.defined:
+        # The copies of one array, in a function that was inlined several times, share their memory.
+        types = {
+            each.target
+            for each in function.instructions()
+            if each.opcode == "alloca" and each.target[0] == "["
+        }
+        if (local := sum(map(passes.size_of, types))) > _MOST_LOCAL:
+            raise CompileError(
+                f"{code} has {local:,} bytes of local arrays, and CUDA allows a thread {_MOST_LOCAL:,}; "
+                "pass a work array as an argument"
+            )
+
+
+def _whole(stub: Stub, arch: str) -> model.Module:
+    code, head = stub.code, writer.Module()
+    entry.write_entry(head, stub).linkage = ""
+    region = code.original if isinstance(code, RegionCode) else ()
+    kernels = {kernel.symbol: kernel for kernel in code.kernels} if code else {}
+    bodies = (entry.lowered(kernel, stub, arch) for kernel in kernels.values())
+    return passes.Unit(head, *region, *bodies, lowering.operations(stub.grid is not None), host=True).model()
+
+
+def retarget(stub: Stub, arch: str) -> Retargeted:
+    module, code = _whole(stub, arch), stub.code
+    _check_local_memory(module, code)
+    module.expand_constants("ng.host")
+    shared = _place_shared(module)
+    _as_a_gpu_does(module, code)
+    runtime = intrinsics.Runtime(writer.Module(), code)
+    called = {each.callee for function in module.defined for each in function.instructions()}
+    module.functions = {name: f for name, f in module.functions.items() if f.blocks or name in called}
+    ours = [
+        name for name in module.functions if not (name.startswith("llvm.") or name in passes.host_functions)
+    ]
+    for name, function in ((name, module.functions[name]) for name in ours):
+        function.attributes = ""
+        if not (
+            function.blocks or runtime.define(name, function.returns, [p.type for p in function.parameters])
+        ):
+            if name.startswith("NRT_"):
+                raise _refusal(code, "Numba's runtime to allocate arrays")
+            own = name.startswith(("__nv_", "nvvm.")) or name.endswith("_nbst")
+            raise _refusal(
+                code, f"{name}, which has no host version" if own else f"{name!r} from linked device code"
+            )
+    module.prepend_parameter(ours, _HOST)
+    return Retargeted((module, runtime.module), shared, runtime.waits)

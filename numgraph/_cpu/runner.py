@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph._config import launch_threads
-from numgraph._cpu.launcher import Native, build_launcher, jit
+from numgraph._cpu.launcher import build_launcher
 from numgraph._errors import DeviceError, GraphError
 from numgraph._graph import ops
 from numgraph._graph.arrays import bytes_at
 from numgraph._graph.expr import Term
-from numgraph._llvm import hostir
+from numgraph._llvm.passes import Native, Unit
 from numgraph._llvm.writer import Module
 from numgraph._plan.steps import Block, Call, Conditional, Entry, Host, Memcpy, Memset, Plain, Step
 from numgraph._run import callbacks
@@ -61,8 +61,7 @@ def _interpreter() -> tuple[Callable[..., int], Native]:
         with f.when(f.op("icmp eq", op, _JUMP_UNLESS)), f.when(f.op("icmp eq", f.load("i32", a), 0)):
             f.store(numbers[1], counter)
     f.ret(f.load("i64", counter))
-    with hostir.lock:
-        native = jit(hostir.join([str(module)], keep="run"), "run")
+    native = Unit(module, host=True).jit("run")
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(
         native.address
     ), native
@@ -83,14 +82,14 @@ def _can_reach(pointer: Term) -> bool:
 
 
 class CpuRunner:
-    def __init__(self, placement: Placement, errors: list[BaseException]) -> None:
-        self._placement, self._errors = placement, errors
+    def __init__(self, placement: Placement, errors: list[BaseException], arch: str) -> None:
+        self._placement, self._errors, self._arch = placement, errors, arch
         # A run has its own copy of the cells, so that an update cannot reach into it.
         self._cells, self._points = placement.cells.copy(), placement.points.copy()
         conditionals = [step for step in placement.program.block.walk() if isinstance(step, Conditional)]
         self._switches = np.zeros(len(conditionals) + 1, np.int32)
-        self._gates = {
-            step.gate: self._switches.ctypes.data + 4 * n for n, step in enumerate(conditionals, 1)
+        self._predicates = {
+            step.predicate: self._switches.ctypes.data + 4 * n for n, step in enumerate(conditionals, 1)
         }
         self._rows: list[list[int]] = []
         self._steps: dict[int, Step] = {}
@@ -105,7 +104,7 @@ class CpuRunner:
         for step in block.steps:
             first = len(self._rows)
             if isinstance(step, Conditional):
-                self._rows.append([_JUMP_UNLESS, self._gates[step.gate], 0, 0])
+                self._rows.append([_JUMP_UNLESS, self._predicates[step.predicate], 0, 0])
                 self._lower(step.body)
                 if step.repeats:
                     self._rows.append([_JUMP_UNLESS, self._switches.ctypes.data, first, 0])
@@ -152,12 +151,14 @@ class CpuRunner:
                         f"pass an array: g.array(data)\n  at {step.line}"
                     )
             sizes[:7] = *config.grid, *config.block, config.shared_memory
-        if id(step.form) not in self._natives:
-            self._natives[id(step.form)] = build_launcher(step.form)
-        parameters = KernelArguments(step.words, self._placement, self._gates, self._cells, self._points)
+        if id(step.stub) not in self._natives:
+            self._natives[id(step.stub)] = build_launcher(step.stub, self._arch)
+        parameters = KernelArguments(
+            step.operands, self._placement, self._predicates, self._cells, self._points
+        )
         table = np.array(sizes, np.int64)
         self._keep += [parameters, table]
-        return [_LAUNCH, self._natives[id(step.form)].address, parameters.address, table.ctypes.data]
+        return [_LAUNCH, self._natives[id(step.stub)].address, parameters.address, table.ctypes.data]
 
     def _execute(self, cells: np.ndarray, points: np.ndarray, stop: np.ndarray) -> None:
         self._cells[...], self._points[...] = cells, points

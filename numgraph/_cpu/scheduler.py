@@ -8,7 +8,7 @@ from typing import Any
 import numba
 from numba import types
 
-from numgraph._cpu.mailbox import (
+from numgraph._cpu.context import (
     AT_ACTIVE,
     AT_BLOCK,
     AT_GRID,
@@ -91,5 +91,5 @@ def _release(address: Any, count: int, block_size: int) -> int:
 
 @functools.cache
 def release_function() -> Any:
-    """Compile `release(mailboxes, count, block_size)`, which returns how many threads it made ready."""
+    """Compile `release(contexts, count, block_size)`, which returns how many threads it made ready."""
     return numba.cfunc(types.int64(types.CPointer(types.int64), types.int64, types.int64))(_release)

@@ -148,7 +148,7 @@ class CudaDevice(Context):
         precompile(self, programs)
 
     def registers(self, step: Call) -> int:
-        return build_entry(step.form, self.limits.arch).registers
+        return build_entry(step.stub, self.limits.arch).registers
 
     def resources(self, step: Call) -> dict[str, float]:
         from numgraph._cuda.measure import resources

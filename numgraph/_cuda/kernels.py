@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-import operator
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 from numgraph._config import LaunchConfig
 from numgraph._cuda.device import CudaDevice
-from numgraph._cuda.tiling import layouts_of
 from numgraph._driver.calls import call, cu
 from numgraph._driver.context import Resource
-from numgraph._kernel.entry import DIRECT, Binary, Layout, build_entry
-from numgraph._plan.steps import Call, Entry, Gate, Program, Step
+from numgraph._kernel.entry import build_entry
+from numgraph._kernel.stub import Stub
+from numgraph._plan.steps import Call, Entry, Predicate, Program, Step
 from numgraph._run.device import launch_error
 from numgraph._run.placement import KernelArguments, Placement
 
@@ -28,35 +27,21 @@ def _is_foreign(step: Step) -> bool:
     return isinstance(step, Call) and step.launch.code is None
 
 
-class Loaded(NamedTuple):
-    function: Resource | None = None
-    layout: Layout = DIRECT
-    #: Whether the blocks count down, as they do in every other launch that is reversible.
-    backwards: bool = False
+def _stubs(steps: Iterable[Step]) -> dict[int, Stub]:
+    return {id(step.stub): step.stub for step in steps if isinstance(step, Entry) and not _is_foreign(step)}
 
 
-def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[Step, Loaded]:
-    """Compile and load the entries of `steps`."""
-    entries = [step for step in steps if isinstance(step, Entry) and not _is_foreign(step)]
-    layouts = layouts_of(entries)
-    distinct = {(id(step.form), layout): step for step, layout in layouts.items()}
-
-    def build(step: Entry) -> Binary:
-        return build_entry(step.form, device.limits.arch, layouts[step])
-
-    if len(distinct) > 2:
-        with ThreadPoolExecutor(min(len(distinct), os.cpu_count() or 1)) as pool:
-            binaries = list(pool.map(build, distinct.values()))
+def load_functions(device: CudaDevice, steps: Iterable[Step]) -> dict[int, Resource]:
+    """Compile and load the entries of `steps`. Return them by the `id` of their stubs."""
+    stubs, build = _stubs(steps), functools.partial(build_entry, arch=device.limits.arch)
+    if len(stubs) > 2:
+        with ThreadPoolExecutor(min(len(stubs), os.cpu_count() or 1)) as pool:
+            binaries = list(pool.map(build, stubs.values()))
     else:
-        binaries = list(map(build, distinct.values()))
-    functions = {
-        key: device.function(binary, step.form.code.options.carveout if step.form.code else None)
-        for (key, step), binary in zip(distinct.items(), binaries)
-    }
-    turns = itertools.cycle((False, True))
+        binaries = list(map(build, stubs.values()))
     return {
-        step: Loaded(functions[id(step.form), layout], layout, layout.reversible and next(turns))
-        for step, layout in layouts.items()
+        key: device.function(binary, stub.code.options.carveout if stub.code else None)
+        for (key, stub), binary in zip(stubs.items(), binaries)
     }
 
 
@@ -77,20 +62,20 @@ class KernelNode:
         self,
         step: Entry,
         device: CudaDevice,
-        functions: Mapping[Step, Loaded],
+        functions: Mapping[int, Resource],
         checked: set[Any],
     ) -> None:
         self.step = step
-        self.loaded, self._layout, self._backwards = functions.get(step, Loaded())
+        self.loaded = functions.get(id(step.stub))
         if isinstance(step, Call) and self.loaded is None:
             self.function = call("cuKernelGetFunction", step.launch.given.kernel.handle)
         else:
             assert self.loaded is not None
             self.function = self.loaded.handle
         self.config = (
-            step.config if isinstance(step, Call) else _ONE_BLOCK if step.form.batched else _ONE_THREAD
+            step.config if isinstance(step, Call) else _ONE_BLOCK if step.stub.batched else _ONE_THREAD
         )
-        code, config = step.form.code, self.config
+        code, config = step.stub.code, self.config
         self.cooperative = config.cooperative or bool(code and code.cooperative)
         #: What an executable cannot change in place.
         self.fixed = config.priority or 0, config.cluster, config.cluster_policy, self.cooperative
@@ -100,7 +85,7 @@ class KernelNode:
 
     def _allow(self, step: Call, device: CudaDevice) -> None:
         """Set the function attributes that the launch needs, and refuse a launch that cannot work."""
-        function, config, code = self.function, self.config, step.form.code
+        function, config, code = self.function, self.config, step.stub.code
         if config.threads > (most := function_attribute(function, "MAX_THREADS_PER_BLOCK")):
             raise launch_error(step, f"it can run at most {most} threads in a block, not {config.threads}")
         if config.shared_memory > function_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES"):
@@ -121,21 +106,19 @@ class KernelNode:
                 problem = f"its {blocks} blocks are cooperative, and only {most} fit at once"
                 raise launch_error(step, problem)
 
-    def pack(self, placement: Placement, gates: Mapping[Gate, int]) -> None:
-        direction = [self._backwards.to_bytes(4, "little")] * self._layout.reversible
-        words = [*self.step.words, *direction]
-        self.parameters = KernelArguments(words, placement, gates, placement.cells, placement.points)
+    def pack(self, placement: Placement, predicates: Mapping[Predicate, int]) -> None:
+        self.parameters = KernelArguments(
+            self.step.operands, placement, predicates, placement.cells, placement.points
+        )
         struct = self.struct = cu.CUDA_KERNEL_NODE_PARAMS()
         struct.func, struct.sharedMemBytes = self.function, self.config.shared_memory
-        struct.gridDimX, struct.gridDimY, struct.gridDimZ = map(
-            operator.floordiv, self.config.grid, self._layout.tile
-        )
+        struct.gridDimX, struct.gridDimY, struct.gridDimZ = self.config.grid
         struct.blockDimX, struct.blockDimY, struct.blockDimZ = self.config.block
         struct.kernelParams = self.parameters.address
         self.resize(int(placement.points[0]))
 
     def resize(self, points: int) -> None:
-        if isinstance(self.step, Call) and self.step.form.batched:
+        if isinstance(self.step, Call) and self.step.stub.batched:
             self.struct.gridDimZ = self.config.grid[2] * points
 
     def operands(self) -> Any:
@@ -177,7 +160,6 @@ class KernelNode:
 
 def precompile(device: CudaDevice, programs: Iterable[Program]) -> None:
     steps = (step for program in programs for step in program.block.walk())
-    layouts = layouts_of([step for step in steps if isinstance(step, Entry) and not _is_foreign(step)])
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for form, layout in {(step.form, layout) for step, layout in layouts.items()}:
-            pool.submit(build_entry, form, device.limits.arch, layout)
+        for stub in set(_stubs(steps).values()):
+            pool.submit(build_entry, stub, device.limits.arch)

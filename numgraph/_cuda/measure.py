@@ -6,7 +6,6 @@ import re
 
 from numgraph._cuda.device import CudaDevice
 from numgraph._cuda.kernels import function_attribute
-from numgraph._cuda.tiling import layout_of
 from numgraph._driver.calls import call
 from numgraph._kernel.entry import build_entry
 from numgraph._plan.steps import Call
@@ -16,15 +15,17 @@ _WARP = 32
 
 def resources(device: CudaDevice, step: Call) -> dict[str, float]:
     """Describe the kernel of a step that an executable holds, and has therefore loaded and configured."""
-    code, config, found = step.form.code, step.config, {}
+    code, config, found = step.stub.code, step.config, {}
     with device:
         if code is None:
             function = call("cuKernelGetFunction", step.launch.given.kernel.handle)
         else:
-            binary = build_entry(step.form, device.limits.arch, layout_of(step))
+            binary = build_entry(step.stub, device.limits.arch)
             loaded = device.function(binary, code.options.carveout)
             function = loaded.handle
-            found["spill_bytes"] = float(sum(map(int, re.findall(r"(\d+) bytes spill stores", binary.log))))
+            found["spill_bytes"] = float(
+                sum(map(int, re.findall(r"(\d+) bytes spill assignments", binary.log)))
+            )
         blocks = call(
             "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, config.threads, config.shared_memory
         )

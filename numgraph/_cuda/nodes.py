@@ -16,7 +16,7 @@ from numgraph._driver.context import Resource
 from numgraph._errors import DeviceError
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage
-from numgraph._plan.steps import Gate, Host, Memcpy, Memset, Plain, Step, stride_of
+from numgraph._plan.steps import Host, Memcpy, Memset, Plain, Predicate, Step, stride_of
 from numgraph._run import callbacks
 from numgraph._run.placement import Placement
 from numgraph._run.view import View
@@ -44,7 +44,7 @@ class Node:
     def __init__(self, step: Any, shared: Shared) -> None:
         self.step, self.shared, self.device = step, shared, shared.device
 
-    def pack(self, placement: Placement, gates: Mapping[Gate, int]) -> None:
+    def pack(self, placement: Placement, predicates: Mapping[Predicate, int]) -> None:
         self.placement = placement
 
     def operands(self) -> Any:

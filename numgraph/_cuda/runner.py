@@ -13,7 +13,7 @@ from numgraph._driver import interop
 from numgraph._driver.calls import add_node, call, cu, error_for
 from numgraph._driver.context import Resource
 from numgraph._errors import DeviceError, GraphError
-from numgraph._plan.steps import Block, Cell, Conditional, Entry, Gate
+from numgraph._plan.steps import Block, Cell, Conditional, Entry, Predicate
 from numgraph._run.placement import Placement
 
 AnyNode = KernelNode | Node
@@ -44,7 +44,7 @@ class CudaRunner:
                 )
             wanted |= int(flags.CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH)
         self._graph = Resource(device, call("cuGraphCreate", 0), "cuGraphDestroy")
-        self._gates: dict[Gate, int] = {}
+        self._predicates: dict[Predicate, int] = {}
         self._lower(self._graph.handle, placement.program.block, iter(nodes), placement)
         self._exec = Resource(
             device, call("cuGraphInstantiate", self._graph.handle, wanted), "cuGraphExecDestroy"
@@ -71,20 +71,20 @@ class CudaRunner:
         conditions = {}
         for step in block.steps:
             if isinstance(step, Conditional):
-                conditions[step.gate] = call(
+                conditions[step.predicate] = call(
                     "cuGraphConditionalHandleCreate", graph, self.device.context, 0, 0
                 )
-                self._gates[step.gate] = int(conditions[step.gate])
+                self._predicates[step.predicate] = int(conditions[step.predicate])
         added: list[Any] = []
         for step in block.steps:
             node, deps = next(nodes), [added[position] for position in step.after]
-            node.pack(placement, self._gates)
+            node.pack(placement, self._predicates)
             if isinstance(step, Conditional):
                 params = cu.CUgraphNodeParams()
                 params.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
                 kind = "WHILE" if step.repeats else "IF"
                 params.conditional.type = getattr(cu.CUgraphConditionalNodeType, "CU_GRAPH_COND_TYPE_" + kind)
-                params.conditional.handle, params.conditional.size = conditions[step.gate], 1
+                params.conditional.handle, params.conditional.size = conditions[step.predicate], 1
                 params.conditional.ctx = self.device.context
                 node.node = add_node(graph, deps, params)
                 self._lower(params.conditional.phGraph_out[0], step.body, nodes, placement)
@@ -101,9 +101,9 @@ class CudaRunner:
         self._kernels = [node for node in nodes if isinstance(node, KernelNode)]
         self._users: dict[int, dict[KernelNode, None]] = {}
         for node in self._kernels:
-            for word in node.step.words:
-                if isinstance(word, Cell):
-                    self._users.setdefault(word.position, {})[node] = None
+            for operand in node.step.operands:
+                if isinstance(operand, Cell):
+                    self._users.setdefault(operand.position, {})[node] = None
         self._upload()
 
     def _upload(self) -> None:
@@ -135,8 +135,8 @@ class CudaRunner:
             if len(set(allocations)) < len(allocations):
                 return False
             pairs = list(zip(olds, news))
-            gates = {
-                new.step.gate: self._gates[old.step.gate]
+            predicates = {
+                new.step.predicate: self._predicates[old.step.predicate]
                 for old, new in pairs
                 if isinstance(old.step, Conditional) and isinstance(new.step, Conditional)
             }
@@ -146,7 +146,7 @@ class CudaRunner:
             try:
                 for old, new in pairs:
                     new.node = old.node
-                    new.pack(placement, gates)
+                    new.pack(placement, predicates)
                     if new.operands() != old.operands():
                         new.set(self._exec.handle)
                         done.append(old)
@@ -159,7 +159,7 @@ class CudaRunner:
                     self._enable(new)
             # A run in flight may still use the old functions, so the old placement keeps them.
             self._placement.keep = self._placement.keep, [getattr(node, "loaded", None) for node in olds]
-            self._gates = gates
+            self._predicates = predicates
             self._adopt(news, placement)
             return True
 

@@ -95,6 +95,10 @@ def new_array(
     return Storage(kind, nbytes, layout=(shape, strides, dtype), **details).whole
 
 
+def all_bytes(storage: Storage) -> ArrayRef:
+    return ArrayRef(storage, 0, (storage.nbytes,), (1,), np.dtype(np.uint8))
+
+
 def array_of(data: np.ndarray, **details: Any) -> ArrayRef:
     """Make an owned array that starts as a copy of `data`, in Fortran order if `data` is."""
     order: Any = "F" if data.flags.f_contiguous and not data.flags.c_contiguous else "C"

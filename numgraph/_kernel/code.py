@@ -1,40 +1,29 @@
-"""A kernel after Numba's front end: typed, analysed, and fit for any device."""
+"""A kernel as data: typed, in normal form, with its facts, and fit for any device."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
-import inspect
-import re
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from numgraph import _checks as check
-from numgraph._errors import CompileError
-from numgraph._frontends.numba import extensions, frontend
-from numgraph._frontends.numba.fingerprint import fingerprint
-from numgraph._frontends.numba.typesystem import Signature, Source
-from numgraph._kernel import rewrite, toolkit
-from numgraph._kernel.access import written_pointers
-from numgraph._kernel.pieces import Piece, read_pieces
-from numgraph._llvm import hostir
+from numgraph._errors import Line
+from numgraph._kernel import cache, normal, toolkit
+from numgraph._kernel.facts import Facts, Scope, facts_of, unknown
+from numgraph._kernel.faults import Raised, Site
+from numgraph._kernel.pieces import Piece
+from numgraph._kernel.types import ArgumentType, Slot
+from numgraph._llvm import model
+from numgraph._llvm.syntax import Unsupported
+from numgraph._llvm.typed import print_typed
 from numgraph._python.fingerprint import Snapshot
-
-SHARED_ARRAY = re.compile(
-    r'^@"([^"]+)" = (external )?(?:addrspace\(3\) )global (.*?)(?: undef)?, align (\d+).*$', re.M
-)
-_CARVEOUTS = {"default": -1, "maxl1": 0, "maxshared": 100}
-_KEPT = 512
-_COUNTS_REFERENCES = re.compile(r'^(\s*call|declare) void @"NRT_(in|de)cref"\(.*\n', re.M)
 
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `@cuda.jit` that reach the back end."""
+    """The options of a kernel that reach the back end."""
 
     fastmath: bool = False
     opt: bool = True
@@ -44,53 +33,64 @@ class Options:
     launch_bounds: tuple[int, ...] = ()
     carveout: int | None = None
 
-    @classmethod
-    def read(cls, given: dict[str, Any]) -> Options:
-        debug = check.flag(given["debug"], "debug")
-        check.flag(given["lineinfo"], "lineinfo")
-        if not isinstance(given["fastmath"], bool | set | dict):
-            raise TypeError(f"fastmath must be True or False, not {check.shown(given['fastmath'])}")
-        registers, bounds, carveout = (
-            given[n] for n in ("max_registers", "launch_bounds", "shared_memory_carveout")
-        )
-        bounds = () if bounds is None else check.integers(bounds, "launch_bounds", 1)
-        if len(bounds) > 3:
-            raise ValueError(f"launch_bounds has at most 3 entries, not {len(bounds)}")
-        if isinstance(carveout, str):
-            carveout = _CARVEOUTS[check.choice(carveout.lower(), "shared_memory_carveout", _CARVEOUTS)]
-        return cls(
-            fastmath=bool(given["fastmath"]),
-            opt=check.flag(given["opt"], "opt"),
-            debug=debug,
-            lto=not debug and (given["lto"] is None or check.flag(given["lto"], "lto")),
-            max_registers=None if registers is None else check.integer(registers, "max_registers", 0) or None,
-            launch_bounds=bounds,
-            carveout=None if carveout is None else check.integer(carveout, "shared_memory_carveout", -1),
-        )
+
+class NormalForm(NamedTuple):
+    """Both texts are empty if numgraph cannot read the kernel's IR."""
+
+    text: str
+    #: The step before it, whose arithmetic is still as the front end wrote it.
+    inlined: str
+    facts: Facts
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Code:
+    """`symbol` takes the thread and then a value for each slot. The last `len(captured)` go in the thread."""
+
     name: str
-    argument_names: tuple[str, ...]
-    signature: Signature
-    options: Options
-    #: NVVM IR. The first module defines `symbol`, which takes the thread and then `parameters`.
-    modules: tuple[str, ...]
     symbol: str
-    parameters: tuple[str, ...]
-    #: Positions among the parameters, and then the captured arrays, that may be written through.
-    written: frozenset[int]
-    #: Device arrays from globals and closures, grouped by address.
-    captured: tuple[tuple[Any, ...], ...]
-    exceptions: dict[int, frontend.Raised]
-    cooperative: bool
-    static_shared: int
+    slots: tuple[Slot, ...]
+    options: Options
+    #: NVVM IR as its writer made it, with no bounds checks and no pin.
+    original: tuple[str, ...]
+    normal: NormalForm
     links: tuple[Piece, ...] = ()
+
+    #: Where it is defined.
+    line: Line | None = None
+    argument_names: tuple[str, ...] = ()
+    types: tuple[ArgumentType, ...] = ()
+    #: The same types as the front end has them. Only their text means anything elsewhere.
+    signature: tuple[Any, ...] = ()
+    #: Device arrays from globals and closures, grouped by address.
+    captured: tuple[tuple[Any, ...], ...] = ()
+    exceptions: Mapping[int, Raised] = field(default_factory=dict)
+    cooperative: bool = False
     #: The Python behind it, as it was when it was compiled. Stores and tunings know the kernel by this.
     snapshot: Snapshot | None = None
     #: Whether an extension has compiled the launch's dimensions into it.
     fixed_launch: bool = False
+
+    @property
+    def facts(self) -> Facts:
+        return self.normal.facts
+
+    @property
+    def unpinnable(self) -> str:
+        """Why its rounding is left to the compiler, as words that follow its name; empty if it is pinned."""
+        return "is compiled for debugging" if self.options.debug else self.facts.unpinnable
+
+    @property
+    def tie(self) -> str:
+        """What needs a real thread for each of its own, as such words; empty if nothing does."""
+        if self.options.debug or not (self.options.lto and self.options.opt):
+            return "is compiled for debugging, or without optimization"
+        return self.facts.tie
+
+    @property
+    def kernels(self) -> tuple[Code, ...]:
+        """The front ends' kernels that it runs."""
+        return (self,)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -109,127 +109,58 @@ class Code:
     def __repr__(self) -> str:
         return f"kernel {self.name!r}"
 
-    def mentions(self, pattern: str) -> str | None:
-        """Return the first text in the IR that matches `pattern`."""
-        return next((m[0] for module in self.modules if (m := re.search(pattern, module))), None)
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegionCode(Code):
+    """Code that numgraph has written around other kernels. It rounds nothing, so `original` is all of it."""
+
+    callees: tuple[Code, ...] = ()
+    #: Where the faults that it reports itself come from.
+    sites: tuple[Site, ...] = ()
+    #: Whether no memory that it writes through one slot is touched through another.
+    disjoint: bool = False
+
+    @property
+    def kernels(self) -> tuple[Code, ...]:
+        return self.callees
 
 
-class _Compiled(NamedTuple):
-    code: Code
-    links: list[Any]
-    extensions: tuple[Any, ...]
-    #: What `_state_of` gave for them.
-    extensions_state: Any
-
-
-_recent: OrderedDict[Hashable, _Compiled] = OrderedDict()
-_lock = threading.Lock()
-
-
-def argument_names(source: Source, count: int) -> tuple[str, ...]:
-    """Name the kernel's arguments, and refuse a call with the wrong number of them."""
-    code = source.func.__code__
-    starred = bool(code.co_flags & inspect.CO_VARARGS)
-    names = code.co_varnames[: code.co_argcount + starred]
-    if count != len(names):
-        hint = f"; Numba takes *{names[-1]} as one tuple" if starred else ""
-        raise TypeError(
-            f"kernel {source.func.__name__!r} takes {len(names)} arguments ({', '.join(names)}), "
-            f"but {count} were given{hint}"
-        )
-    return names
-
-
-def _state_of(functions: tuple[Any, ...]) -> Any:
-    return functions and (Snapshot(*functions, in_kernel=True).key, extensions.registered())
-
-
-def build_code(source: Source, signature: Signature, launch: extensions.Launch | None = None) -> Code:
-    """Return the kernel for these types and for the present values of its globals and closures."""
-    # An extension that finds no launch may compile something else, so that is another key.
-    general = (
-        fingerprint(source.func),
-        signature,
-        repr(source.options),
-        frontend.has_runtime(),
-        launch is None,
-    )
-    particular = (*general, launch and launch.dimensions)
-    # A kernel that holds device arrays is kept with its function, so that it keeps them no longer.
-    own = vars(source.func).get("_numgraph_code", {})
-    with _lock:
-        found = _recent.get(general) or own.get(general) or _recent.get(particular) or own.get(particular)
-    if found is None or found.extensions_state != _state_of(found.extensions):
-        found = _compile(source, signature, launch)
-    code, key = found.code, particular if found.code.fixed_launch else general
-    with _lock:
-        if code.captured:
-            vars(source.func)["_numgraph_code"] = {k: v for k, v in own.items() if k[0] == key[0]} | {
-                key: found
-            }
-        else:
-            _recent[key] = found
-            _recent.move_to_end(key)
-            if len(_recent) > _KEPT:
-                _recent.popitem(last=False)
-    if not found.links and not source.link:
-        return code
-    # Files are read anew each time, so that an edited one is never stale.
-    return dataclasses.replace(code, links=tuple(sorted(set(read_pieces((*found.links, *source.link))))))
-
-
-def _with_runtime(name: str, lowered: frontend.Lowered, linked: tuple[Any, ...]) -> frontend.Lowered:
-    """Link Numba's runtime if the kernel allocates. If it does not, it has no references to count."""
-    modules = [_COUNTS_REFERENCES.sub("", module) for module in lowered.modules]
-    allocates = any('@"NRT_' in module for module in modules)
-    if allocates and not frontend.has_runtime():
-        raise CompileError(
-            f"kernel {name!r} allocates arrays on the device; use cuda.local.array or an argument, or switch "
-            "on Numba's runtime with NUMBA_CUDA_ENABLE_NRT=1"
-        )
-    if allocates or any(getattr(link, "nrt", False) for link in (*lowered.links, *linked)):
-        return lowered._replace(links=[*lowered.links, toolkit.RUNTIME_SOURCE])
-    return lowered._replace(modules=modules)
-
-
-def _compile(source: Source, signature: Signature, launch: extensions.Launch | None) -> _Compiled:
-    name, options = source.func.__name__, Options.read(source.options)
-    names = argument_names(source, len(signature))
-    toolkit.module_header()
+def _refusal_of(text: str) -> str:
+    """Say why NVVM would not take a module that has been through LLVM, if it would not."""
     try:
-        lowered = frontend.lower(source.func, signature, source.options, launch)
-    except Exception as error:
-        arguments = ", ".join(f"{n}: {t}" for n, t in zip(names, signature))
-        raise CompileError(f"Numba could not compile kernel {name!r} for ({arguments}):\n{error}") from error
-    if launch is not None and launch.pre_launch_callbacks:
-        raise TypeError(f"the launch of {name!r} has callbacks, which a graph cannot repeat")
-    lowered = _with_runtime(name, lowered, source.link)
+        toolkit.verify(toolkit.module_header() + print_typed(model.read(text)))
+    except Unsupported as error:
+        return f"uses {error}, which numgraph cannot hand back to NVVM"
+    return ""
 
-    captured: dict[int, tuple[Any, ...]] = {}
-    for array in lowered.captured:
-        if address := array.__cuda_array_interface__["data"][0]:
-            captured[address] = (*captured.get(address, ()), array)
-    modules = rewrite.rewrite(lowered, list(captured), inline=not options.debug)
-    text = "\n".join(modules)
-    symbol = "ng_" + hashlib.sha256(text.encode()).hexdigest()[:24]
-    parameters = rewrite.erased(lowered.parameters)
-    statuses = map(int, re.findall(r"ret i32 (\d+)", text))
-    code = Code(
-        name=name,
-        argument_names=names,
-        signature=signature,
-        options=options,
-        modules=tuple(module.replace(rewrite.PREFIX, symbol) for module in modules),
-        symbol=symbol,
-        parameters=parameters,
-        written=written_pointers(modules, parameters, len(captured)),
-        captured=tuple(captured.values()),
-        exceptions={s: frontend.RAISED[s] for s in statuses if s in frontend.RAISED and options.debug},
-        cooperative=lowered.cooperative,
-        static_shared=sum(hostir.size_of(match[3]) for match in SHARED_ARRAY.finditer(text)),
-        snapshot=Snapshot(source.func, *lowered.extensions, in_kernel=True),
-        fixed_launch=launch is not None and launch.consulted,
+
+def _normalized(module: model.Module, symbol: str, captured: int) -> NormalForm:
+    module = normal.inlined(module, symbol)
+    inlined = str(module)
+    module = normal.cleaned(module)
+    text, facts = str(module), facts_of(module, symbol, captured)
+    if _refusal_of(text):
+        # The cleaning may bring in an operation that NVVM lacks.
+        text, facts = inlined, facts._replace(unpinnable=facts.unpinnable or _refusal_of(inlined))
+    return NormalForm(text, inlined, facts)
+
+
+def normal_form(
+    symbol: str, slots: Sequence[Slot], captured: int, read: Callable[[], model.Module]
+) -> NormalForm:
+    """`symbol` must be a digest of the kernel's IR. `read` returns that IR, with its named operations."""
+
+    def build() -> bytes:
+        try:
+            form = _normalized(read(), symbol, captured)
+        except Unsupported as error:
+            pointers = frozenset(n for n, slot in enumerate(slots) if slot.type == "i8*")
+            form = NormalForm("", "", unknown(f"uses {error}, which numgraph cannot read", pointers))
+        return json.dumps(form, default=sorted).encode()
+
+    text, inlined, fields = json.loads(cache.fetch(cache.key_of(toolkit.identity(), "normal", symbol), build))
+    facts = Facts(*fields)
+    sets = frozenset(facts.registers), frozenset(facts.written)
+    return NormalForm(
+        text, inlined, facts._replace(scope=Scope(facts.scope), registers=sets[0], written=sets[1])
     )
-    reshapes = "nocopy_empty_reshape" in text or "numba_attempt_nocopy_reshape" in text
-    links = lowered.links + [toolkit.RESHAPE_SOURCE] * reshapes
-    return _Compiled(code, links, lowered.extensions, _state_of(lowered.extensions))

@@ -1,43 +1,28 @@
-"""The `__global__` function around a form, and its cubin.
-
-The entry hands the kernel its launch dimensions as constants and tells the compiler the range of
-each index. After LTO that removes Numba's handling of negative indices and turns `%` by a shape
-into a multiplication.
-"""
+"""What a real thread of a stub does, on either device, and the `__global__` function and cubin for a GPU."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from numgraph._config import Dim3
-from numgraph._kernel import linker, toolkit
-from numgraph._kernel.bounds import with_bounds_checks
-from numgraph._kernel.code import Options
-from numgraph._kernel.form import Form, stored_type
-from numgraph._kernel.instructions import write_thread
-from numgraph._kernel.modulo import with_foldable_modulo
-from numgraph._kernel.pieces import read_piece
-from numgraph._kernel.rewrite import REGISTERS, thread_type, without_bounds_checks
+from numgraph._errors import CompileError
+from numgraph._kernel import linker, lowering, threads, toolkit
+from numgraph._kernel.code import Code, Options, RegionCode
+from numgraph._kernel.instructions import write_stub
+from numgraph._kernel.normal import thread_type
+from numgraph._kernel.pin import pinned
+from numgraph._kernel.stub import Stub, stored_type
+from numgraph._llvm import model
+from numgraph._llvm.typed import print_typed
 from numgraph._llvm.writer import Function, Module, Value, i32, i64
 
+#: `void (thread, operands...)`, for a real thread. A device supplies the loop or the launch around it.
+ENTRY = "ng_entry"
 _BOUND_NAMES = ("maxntidx", "minctasm", "cluster_max_blocks")
 #: No kernel can use so many registers that a block of this size would not launch.
 _ALWAYS_FITS = 256
-
-
-class Layout(NamedTuple):
-    """How real blocks stand for those of the user's launch."""
-
-    #: Each does the work of so many, along x, y and z. Then no written array may overlap another.
-    tile: Dim3 = (1, 1, 1)
-    #: Whether the entry takes a last word, which makes the blocks count down if it is not zero.
-    reversible: bool = False
-
-
-DIRECT = Layout()
 
 
 class Binary(NamedTuple):
@@ -50,124 +35,115 @@ class Binary(NamedTuple):
         return int(re.findall(r"[Uu]sed (\d+) registers", self.log.partition(f"'{self.symbol}'")[2])[0])
 
 
-def register(f: Function, name: str) -> Value:
-    return f.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}")
-
-
-def _below(f: Function, value: Value, limit: int) -> Value:
-    if limit == 1:
-        return i32(0)
-    f.call("void", "llvm.assume", f.op("icmp ult", value, limit))
-    return value
-
-
-def _launch(f: Function, form: Form, layout: Layout) -> None:
-    seen = {name: register(f, name) for name in REGISTERS}
-    point = i64(0)
-    if form.batched:
-        depth = seen["nctaid.z"] = i32(form.grid[2]) if form.grid else f.args[0]
-        point = f.convert("zext", f.op("udiv", seen["ctaid.z"], depth), "i64")
-        seen["ctaid.z"] = f.op("urem", seen["ctaid.z"], depth)
-    for axis, size in zip("xyz", form.block or ()):
-        seen[f"ntid.{axis}"], seen[f"tid.{axis}"] = i32(size), _below(f, seen[f"tid.{axis}"], size)
-    for axis, size, count in zip("xyz", form.grid or (), layout.tile):
-        block, real = seen[f"ctaid.{axis}"], size // count
-        if layout.reversible:
-            block = f.select(f.op("icmp ne", f.args[-1], 0), f.op("sub", i32(real - 1), block), block)
-        seen[f"nctaid.{axis}"], seen[f"ctaid.{axis}"] = i32(size), _below(f, block, real)
-    for offsets in itertools.product(*map(range, layout.tile)):
-        blocks = {
-            f"ctaid.{axis}": f.op("add nuw nsw", f.op("mul nuw nsw", seen[f"ctaid.{axis}"], count), offset)
-            for axis, count, offset in zip("xyz", layout.tile, offsets)
-            if count > 1
-        }
-        f.call(
-            "i32", "ng_thread", f.struct(list((seen | blocks).values())), point, *f.args[: len(form.words)]
-        )
-
-
-def _control(f: Function, form: Form) -> None:
-    """Run the step for every point in one block, and open each gate that any point opens."""
-    thread, bits = register(f, "tid.x"), f.variable("i32", i32(0))
-    with f.count(f.args[0], thread, register(f, "ntid.x")) as point:
+def run_control(
+    f: Function,
+    stub: Stub,
+    real: threads.Thread,
+    operands: Sequence[Value],
+    assign: Callable[[int, Value], object],
+) -> None:
+    """Run a control step for every point, in one block. A predicate holds if it does for any point."""
+    rank, bits = real["tid.x"], f.variable("i32", i32(0))
+    with f.count(operands[0], rank, real["ntid.x"]) as point:
         nobody = Value(thread_type(0), "zeroinitializer")
-        opened = f.call("i32", "ng_thread", nobody, f.convert("zext", point, "i64"), *f.args)
-        f.store(f.op("or", f.load("i32", bits), opened), bits)
-    for n, handle in enumerate(f.args[1 : 1 + form.gates]):
-        is_open = f.op("and", f.op("lshr", f.load("i32", bits), n), 1)
-        if form.batched:
-            is_open = f.call("i32", "llvm.nvvm.barrier0.or", is_open)
-        with f.when(f.op("icmp eq", thread, 0)):
-            f.call("void", "cudaGraphSetConditional", handle, is_open)
+        found = f.call("i32", write_stub(f.module, stub), nobody, f.convert("zext", point, "i64"), *operands)
+        f.store(f.op("or", f.load("i32", bits), found), bits)
+    for n in range(stub.predicates):
+        holds = f.op("and", f.op("lshr", f.load("i32", bits), n), 1)
+        if stub.batched:
+            holds = f.call("i32", "llvm.nvvm.barrier0.or", holds)
+        with f.when(f.op("icmp eq", rank, 0)):
+            assign(n, holds)
 
 
-def symbol_of(form: Form) -> str:
-    """Name the entry after its kernel, so that a profiler shows the user's name."""
-    return "numgraph_" + (re.sub(r"[^A-Za-z0-9_]", "_", form.code.name) if form.code else "control")
-
-
-def annotate(f: Function, **properties: int) -> None:
-    """Mark `f` as a kernel, with these NVVM properties."""
-    pointer = f'void ({", ".join(arg.type for arg in f.args)})* @"{f.name}"'
-    notes = {"kernel": 1, **properties}
-    f.module.parts += [
-        f'!{n} = !{{{pointer}, !"{name}", i32 {notes[name]}}}' for n, name in enumerate(notes, 1)
-    ]
-    f.module.parts.append(f"!nvvm.annotations = !{{{', '.join(f'!{n + 1}' for n in range(len(notes)))}}}")
-    f.module.parts.append(
-        f'@llvm.used = appending global [1 x i8*] [i8* bitcast ({pointer} to i8*)], section "llvm.metadata"'
-    )
-
-
-def entry_module(form: Form, layout: Layout = DIRECT) -> str:
-    module = Module(toolkit.module_header())
-    write_thread(module, "ng_thread", form)
-    f = module.function(
-        symbol_of(form), "void", [*map(stored_type, form.words), *["i32"] * layout.reversible]
-    )
-    if form.code is None:
-        _control(f, form)
+def write_entry(module: Module, stub: Stub) -> Function:
+    f = module.helper(ENTRY, "void", [thread_type(0), *map(stored_type, stub.operands)])
+    thread, point, operands = threads.unpack(f, f.args[0]), i64(0), f.args[1:]
+    if stub.code is None:
+        set_handle = functools.partial(f.call, "void", "cudaGraphSetConditional")
+        run_control(f, stub, thread, operands, lambda n, holds: set_handle(operands[1 + n], holds))
     else:
-        _launch(f, form, layout)
+        if stub.batched:
+            point, thread = threads.unstacked(f, thread, i32(stub.grid[2]) if stub.grid else operands[0])
+        if stub.grid and stub.block:
+            thread = threads.with_dimensions(f, thread, stub.grid, stub.block)
+        f.call("i32", write_stub(module, stub), threads.pack(f, thread), point, *operands)
     f.ret()
-    options = form.code.options if form.code else Options()
+    return f
+
+
+def lowered(code: Code, stub: Stub, arch: str) -> model.Module:
+    """Return the normal form of one of a stub's kernels, as that stub runs it."""
+    if not code.normal.text:
+        raise CompileError(f"{code} {code.facts.tie}, so it can run only on a GPU and with checks=False")
+    module = model.read(pinned(code, arch) if stub.grid else code.normal.text)
+    lowering.lower_checks(module, stub.checked)
+    return module
+
+
+def symbol_of(stub: Stub) -> str:
+    """Name the `__global__` function after its kernel, so that a profiler shows the user's name."""
+    return "numgraph_" + (re.sub(r"[^A-Za-z0-9_]", "_", stub.code.name) if stub.code else "control")
+
+
+def _global_module(stub: Stub) -> str:
+    module = Module(toolkit.module_header())
+    write_entry(module, stub)
+    f = module.function(symbol_of(stub), "void", map(stored_type, stub.operands))
+    f.noalias = isinstance(stub.code, RegionCode) and stub.code.disjoint
+    f.call("void", ENTRY, threads.pack(f, threads.hardware(f)), *f.args)
+    f.ret()
+    options = stub.code.options if stub.code else Options()
     bounds = dict(zip(_BOUND_NAMES, options.launch_bounds))
-    threads = form.block[0] * form.block[1] * form.block[2] if form.block else 0
-    if threads > _ALWAYS_FITS and not bounds and not options.max_registers:
-        bounds["maxntidx"] = threads
-    annotate(f, **bounds)
-    if layout.tile == DIRECT.tile:
-        return str(module)
-    return re.sub(rf'@"{f.name}"\(.*', lambda head: head[0].replace("i8* %", "i8* noalias %"), str(module))
+    count = stub.block[0] * stub.block[1] * stub.block[2] if stub.block else 0
+    if count > _ALWAYS_FITS and not bounds and not options.max_registers:
+        bounds["maxntidx"] = count
+    return str(module) + toolkit.kernel_metadata(f, **bounds)
 
 
-def link_entry(form: Form, arch: str, output: str, layout: Layout = DIRECT) -> linker.Output:
-    code = form.code
+def _kernel_modules(code: Code, stub: Stub, arch: str) -> list[str]:
+    if stub.grid is None and not stub.checked:
+        return list(code.original)
+    texts = list(code.original) if isinstance(code, RegionCode) else []
+    for kernel in {kernel.symbol: kernel for kernel in code.kernels}.values():
+        module = lowered(kernel, stub, arch)
+        function = module.functions[kernel.symbol]
+        function.linkage, function.attributes = (
+            ("", "") if code.options.debug else ("linkonce_odr", "alwaysinline")
+        )
+        try:
+            texts.append(toolkit.module_header() + print_typed(module))
+        except model.Unsupported:
+            raise CompileError(
+                f"{kernel} {kernel.unpinnable}, so it can run only with checks=False"
+            ) from None
+    return [*texts, toolkit.module_header() + lowering.operations(foldable=stub.grid is not None)]
+
+
+def link_entry(stub: Stub, arch: str, output: linker.Product) -> linker.Output:
+    code = stub.code
     if code is None:
-        return linker.link("control step", [entry_module(form)], [], arch, Options(), output)
-    modules = list(code.modules if form.checked else map(without_bounds_checks, code.modules))
-    if form.grid is not None:
-        modules = list(map(with_foldable_modulo, modules))
-    modules.insert(0, entry_module(form, layout))
-    if form.checked:
-        modules = with_bounds_checks(modules, symbol_of(form))
-    pieces = list(code.links)
-    if code.cooperative:
-        pieces.append(read_piece(toolkit.device_runtime()))
-    return linker.link(code.name, modules, pieces, arch, code.options, output)
+        return linker.link("control step", [_global_module(stub)], [], arch, Options(), output)
+    key = repr((code.symbol, stub.grid is None, stub.checked))
+    modules: list[str | linker.Deferred] = [
+        _global_module(stub),
+        linker.Deferred(key, lambda: _kernel_modules(code, stub, arch)),
+    ]
+    return linker.link(code.name, modules, linker.pieces_of(code), arch, code.options, output)
 
 
-def _build(form: Form, arch: str, layout: Layout) -> Binary:
-    cubin, log = link_entry(form, arch, "cubin", layout)
-    return Binary(cubin, symbol_of(form), log)
+def _build(stub: Stub, arch: str) -> Binary:
+    cubin, log = link_entry(stub, arch, "cubin")
+    return Binary(cubin, symbol_of(stub), log)
 
 
 _remembered = functools.lru_cache(maxsize=512)(_build)
 
 
-def build_entry(form: Form, arch: str, layout: Layout = DIRECT) -> Binary:
-    # Remembering a form would keep its captured arrays alive, and hide an edited header.
-    forget = form.code and (
-        form.code.captured or any(p.kind == "cu" and not p.builtin for p in form.code.links)
+def build_entry(stub: Stub, arch: str) -> Binary:
+    # Remembering a stub would keep its captured arrays alive, and hide an edited header.
+    kernels = stub.code.kernels if stub.code else ()
+    forget = any(
+        code.captured or any(p.kind == "cu" and not p.builtin for p in code.links) for code in kernels
     )
-    return (_build if forget else _remembered)(form, arch, layout)
+    return (_build if forget else _remembered)(stub, arch)

@@ -3,8 +3,23 @@
 from __future__ import annotations
 
 import enum
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from numgraph._errors import Line
+
+#: An exception that a kernel can raise: its class, its arguments and its (function, file, line).
+Raised = tuple[type[BaseException], tuple[Any, ...], tuple[str, str, int] | None]
+
+
+class Site(NamedTuple):
+    """What a fault's report points to."""
+
+    what: str
+    line: Line
+    #: Of a kernel: what each of its statuses stands for.
+    exceptions: tuple[tuple[int, Raised], ...] = ()
 
 
 class Fault(enum.IntEnum):

@@ -1,13 +1,15 @@
-"""Writes a form's instructions as the IR of one thread."""
+"""Writes a stub's instructions as the IR of one thread."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
 
+from numgraph._kernel import threads
+from numgraph._kernel.code import RegionCode
 from numgraph._kernel.faults import STATUS, Fault
-from numgraph._kernel.form import TYPES, Form, Instruction, stored_type
-from numgraph._kernel.rewrite import REGISTERS, thread_type
+from numgraph._kernel.normal import REGISTERS, thread_type
+from numgraph._kernel.stub import TYPES, Instruction, Stub, stored_type
 from numgraph._llvm.writer import NULL, Function, Module, Value, i32, i64
 
 _INTEGER_OPS = {
@@ -25,14 +27,17 @@ _FLOAT_REGISTER = {"f4": ("f32", "f"), "f8": ("f64", "d")}
 _FIELD = {name: STATUS.fields[name][1] for name in STATUS.names or () if STATUS.fields}
 
 
-def write_thread(module: Module, name: str, form: Form) -> None:
-    """Define `i32 name(registers, point, words...)`. A control step returns one bit for each gate."""
-    f = module.helper(name, "i32", [thread_type(0), "i64", *map(stored_type, form.words)])
-    writer = Writer(f, form)
-    values: list[Value] = []
-    for instruction in form.instructions:
-        values.append(writer.write(instruction, [values[position] for position in instruction.args]))
-    f.ret(writer.gates)
+def write_stub(module: Module, stub: Stub) -> str:
+    """Define `i32 (thread, point, operands...)`, and name it. A control step returns a bit for each predicate."""
+    name = module.names.setdefault(stub, f"ng_stub{len(module.names)}")
+    if name not in module.defined:
+        f = module.helper(name, "i32", [thread_type(0), "i64", *map(stored_type, stub.operands)])
+        writer = Writer(f, stub)
+        values: list[Value] = []
+        for instruction in stub.instructions:
+            values.append(writer.write(instruction, [values[position] for position in instruction.args]))
+        f.ret(writer.predicates)
+    return name
 
 
 def write_report(module: Module) -> str:
@@ -73,11 +78,13 @@ def _write_power(module: Module) -> str:
 class Writer:
     """Has one method, `_<op>`, for each operation that is not plain arithmetic."""
 
-    def __init__(self, f: Function, form: Form) -> None:
+    def __init__(self, f: Function, stub: Stub) -> None:
         self.f = f
-        self.form = form
-        self.thread, self.point, *self.words = f.args
-        self.gates = i32(0)
+        self.stub = stub
+        self.thread, self.point, *self.operands = f.args
+        self.predicates = i32(0)
+        #: Where a bounds check of the kernel leaves its index and its size, if it has checks.
+        self.failure: list[Value] = []
 
     def write(self, instruction: Instruction, args: Sequence[Value]) -> Value:
         op, kind = instruction.op, instruction.kind
@@ -93,7 +100,7 @@ class Writer:
         return getattr(self, "_" + op)(instruction, *args) or NULL
 
     def _kind_of(self, instruction: Instruction, operand: int) -> str:
-        return self.form.instructions[instruction.args[operand]].kind
+        return self.stub.instructions[instruction.args[operand]].kind
 
     def _compare(self, op: str, kind: str, a: Value, b: Value) -> Value:
         if kind[0] == "f":
@@ -107,8 +114,8 @@ class Writer:
     def _to_memory(self, value: Value) -> Value:
         return self.f.convert("zext", value, "i8") if value.type == "i1" else value
 
-    def _word(self, instruction: Instruction) -> Value:
-        return self._from_memory(instruction.kind, self.words[instruction.data])
+    def _operand(self, instruction: Instruction) -> Value:
+        return self._from_memory(instruction.kind, self.operands[instruction.data])
 
     def _literal(self, instruction: Instruction) -> Value:
         kind, number = instruction.kind, instruction.data
@@ -176,38 +183,26 @@ class Writer:
         with self.f.when(wanted):
             self.f.call("i1", write_report(self.f.module), self.thread, *details)
 
-    def _gate(self, instruction: Instruction, is_open: Value) -> None:
-        bit = self.f.op("shl", self.f.convert("zext", is_open, "i32"), instruction.data)
-        self.gates = self.f.op("or", bit, self.gates)
+    def _predicate(self, instruction: Instruction, holds: Value) -> None:
+        bit = self.f.op("shl", self.f.convert("zext", holds, "i32"), instruction.data)
+        self.predicates = self.f.op("or", bit, self.predicates)
 
     def _call(self, instruction: Instruction, *args: Value) -> Value:
-        code, f = self.form.code, self.f
+        code, f = self.stub.code, self.f
         assert code is not None
-        count = len(code.parameters)
-        registers = [f.field(self.thread, n, "i32") for n in range(len(REGISTERS))]
-        thread = f.struct([*registers, *args[count:]])
-        return f.call("i32", code.symbol, thread, *map(self._to_memory, args[:count]))
+        if self.stub.checked and not isinstance(code, RegionCode):
+            self.failure = [f.convert("bitcast", f.variable("[2 x i64]"), "i8*")]
+        thread = threads.unpack(f, self.thread)
+        return threads.call_kernel(f, code, thread, [*map(self._to_memory, args)], *self.failure)
 
     def _status(self, instruction: Instruction, returned: Value, status: Value, site: Value) -> None:
         """Report a kernel's exception. Numba drops it unless the kernel has `debug=True`."""
         f = self.f
-        assert self.form.code is not None
-        failed = (
-            f.op("icmp sgt", returned, 0)
-            if self.form.code.options.debug
-            else f.op("icmp eq", returned, Fault.KERNEL_INDEX.value)
-        )
-        with f.when(failed):
-            index, size = (
-                f.call("i64", "ng.failed", i32(n)) if self.form.checked else i64(0) for n in (0, 1)
-            )
-            f.call(
-                "i1",
-                write_report(f.module),
-                self.thread,
-                status,
-                f.convert("zext", returned, "i64"),
-                site,
-                index,
-                size,
-            )
+        assert self.stub.code is not None
+        test, number = ("sgt", 0) if self.stub.code.options.debug else ("eq", Fault.KERNEL_INDEX.value)
+        with f.when(f.op("icmp " + test, returned, number)):
+            details = [
+                f.load("i64", f.offset(self.failure[0], n)) if self.failure else i64(0) for n in (0, 8)
+            ]
+            code = f.convert("zext", returned, "i64")
+            f.call("i1", write_report(f.module), self.thread, status, code, site, *details)

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
+from typing import Literal
 
 from numgraph._kernel import linker
 from numgraph._kernel.code import Code, Options
 from numgraph._kernel.entry import build_entry, link_entry
-from numgraph._kernel.form import TYPES, Form, Instruction
-from numgraph._kernel.pieces import Piece
-
-_KIND_OF_TYPE = {type_: kind for kind, type_ in TYPES.items()}
-
-
-def plain_form(code: Code) -> Form:
-    """Describe the entry that takes Numba's own parameters and compiles nothing in."""
-    words = (*(_KIND_OF_TYPE[type_] for type_ in code.parameters), *["ptr"] * len(code.captured))
-    instructions = [Instruction("word", kind, data=n) for n, kind in enumerate(words)]
-    return Form(code, (*instructions, Instruction("call", "i4", tuple(range(len(words))))), words)
+from numgraph._kernel.pieces import Piece, read_piece, with_headers
+from numgraph._kernel.stub import plain_stub
 
 
 def _text(output: linker.Output) -> str:
@@ -51,15 +44,15 @@ class Kernel:
             raise TypeError("a Kernel is made by ng.compile(func, signature)")
         self._code = code
         self.name, self.signature, self.arch = code.name, code.signature, arch
-        binary = build_entry(plain_form(code), arch)
+        binary = build_entry(plain_stub(code), arch)
         self.cubin, self.symbol = binary.cubin, binary.symbol
         self.registers = binary.registers
-        self.shared_memory = code.static_shared
+        self.shared_memory = code.facts.shared
 
     @functools.cached_property
     def ptx(self) -> str:
         """The PTX after link-time optimization."""
-        return _text(link_entry(plain_form(self._code), self.arch, "ptx"))
+        return _text(link_entry(plain_stub(self._code), self.arch, "ptx"))
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(map(str, self.signature))}) for {self.arch}>"
@@ -80,7 +73,7 @@ class Linked:
         The linker's report.
     """
 
-    def __init__(self, pieces: list[Piece], arch: str, kind: str) -> None:
+    def __init__(self, pieces: list[Piece], arch: str, kind: Literal["cubin", "ltoir"]) -> None:
         self._inputs, self.arch, self.kind = pieces, arch, kind
         # Machine code and PTX cannot become LTO-IR, so they wait beside it for the final link.
         later = [piece for piece in pieces if kind == "ltoir" and piece.kind not in ("cu", "ltoir")]
@@ -107,3 +100,13 @@ class Linked:
 
     def __repr__(self) -> str:
         return f"<Linked {self.kind} of {len(self.code)} bytes for {self.arch}>"
+
+
+def code_of(kernel: Kernel) -> Code:
+    return kernel._code
+
+
+def read_inputs(values: Iterable[object]) -> list[Piece]:
+    """Read the inputs of a link, among which may be earlier links."""
+    groups = (value._pieces if isinstance(value, Linked) else [read_piece(value)] for value in values)
+    return [with_headers(piece) for group in groups for piece in group]

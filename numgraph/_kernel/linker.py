@@ -7,19 +7,31 @@ import ctypes.util
 import functools
 import os
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from cuda.bindings import nvjitlink
 
 from numgraph import _checks as check
 from numgraph._errors import CompileError
 from numgraph._kernel import cache, toolkit
-from numgraph._kernel.code import Options
-from numgraph._kernel.pieces import Piece
+from numgraph._kernel.code import Code, Options
+from numgraph._kernel.pieces import Piece, read_piece
 
 #: The first nvJitLink whose incremental links can stay LTO-IR.
 INCREMENTAL_VERSION = (13, 3)
+_FLAGS = {"cubin": ["-Xptxas=-v", "-verbose"], "lines": ["-lineinfo"], "ptx": ["-ptx"], "ltoir": ["-r"]}
+
+
+#: What a link makes. "lines" is a cubin with a line table.
+Product = Literal["cubin", "lines", "ptx", "ltoir"]
+
+
+class Deferred(NamedTuple):
+    """NVVM modules that take time to write, and a text that stands for them in the cache."""
+
+    key: str
+    write: Callable[[], list[str]]
 
 
 class Output(NamedTuple):
@@ -44,7 +56,7 @@ def check_arch(arch: Any) -> str:
 def _compiled(piece: Piece, arch: str, lto: bool) -> Piece:
     if piece.kind != "cu":
         return piece
-    # Headers can change while the source does not, so only Numba's own sources are remembered.
+    # Headers can change while the source does not, so only a front end's own sources are remembered.
     compile_cpp = _compile_builtin if piece.builtin else toolkit.compile_cpp
     data = compile_cpp(piece.data, piece.name, arch, lto=lto)
     return Piece("ltoir" if lto else "ptx", piece.name, data)
@@ -54,37 +66,38 @@ _compile_builtin = functools.lru_cache(maxsize=16)(toolkit.compile_cpp)
 
 
 def _from_ir(name: str, modules: Sequence[str], arch: str, options: Options) -> list[Piece]:
-    settings: dict[str, Any] = {"fastmath": options.fastmath, "opt": 3 if options.opt else 0}
-    if options.debug:
-        # NVVM takes debug information one module at a time.
-        groups, settings["g"] = [[module] for module in modules], None
-    else:
-        groups = [list(modules)]
-    kind = "ltoir" if options.lto else "ptx"
+    # NVVM takes debug information one module at a time.
+    groups = [[module] for module in modules] if options.debug else [list(modules)]
+    flags = {flag: getattr(options, flag) for flag in ("lto", "fastmath", "opt", "debug")}
     return [
-        Piece(kind, name, toolkit.compile_ir(group, arch, lto=options.lto, **settings)) for group in groups
+        Piece("ltoir" if options.lto else "ptx", name, toolkit.compile_ir(g, arch, **flags)) for g in groups
     ]
+
+
+def pieces_of(code: Code) -> list[Piece]:
+    return [*code.links, *([read_piece(toolkit.device_runtime())] if code.cooperative else [])]
 
 
 def link(
     name: str,
-    modules: Sequence[str],
+    modules: Sequence[str | Deferred],
     pieces: Sequence[Piece],
     arch: str,
     options: Options,
-    output: str = "cubin",
+    output: Product = "cubin",
 ) -> Output:
-    """Compile NVVM `modules`, and link them with `pieces` into a "cubin", "ptx" or "ltoir"."""
+    """Compile NVVM `modules`, and link them with `pieces`."""
     if output == "ltoir" and (version() < INCREMENTAL_VERSION or not hasattr(nvjitlink, "get_linked_ltoir")):
         raise CompileError(
             "an incremental link needs nvJitLink {}.{} or later and a cuda-bindings to match; "
             "this is nvJitLink {}.{}".format(*INCREMENTAL_VERSION, *version())
         )
-    settings = repr((arch, options, output, version(), toolkit.versions()))
+    settings = repr((arch, options, output, version(), toolkit.identity()))
     inputs = [_compiled(piece, arch, options.lto) for piece in pieces]
 
     def build() -> bytes:
-        everything = (_from_ir(name, modules, arch, options) if modules else []) + inputs
+        texts = [text for each in modules for text in ([each] if isinstance(each, str) else each.write())]
+        everything = (_from_ir(name, texts, arch, options) if texts else []) + inputs
         if output == "ptx":
             # nvJitLink writes PTX only from LTO-IR. Other inputs take no part in LTO.
             given = [piece.data.rstrip(b"\0") for piece in everything if piece.kind == "ptx"]
@@ -94,7 +107,8 @@ def link(
         result = _run_linker(name, everything, arch, options, output)
         return result.log.encode() + b"\0" + result.data
 
-    key = cache.key_of(settings, *modules, *(part for piece in inputs for part in (piece.kind, piece.data)))
+    keys = (each if isinstance(each, str) else each.key for each in modules)
+    key = cache.key_of(settings, *keys, *(part for piece in inputs for part in (piece.kind, piece.data)))
     log, _, data = cache.fetch(key, build).partition(b"\0")
     return Output(data, log.decode())
 
@@ -115,7 +129,7 @@ def _run_linker(name: str, pieces: Sequence[Piece], arch: str, options: Options,
         flags.append("-lto")
     if options.max_registers:
         flags.append(f"-maxrregcount={options.max_registers}")
-    flags += {"cubin": ["-Xptxas=-v", "-verbose"], "ptx": ["-ptx"], "ltoir": ["-r"]}[output]
+    flags += _FLAGS[output]
     try:
         handle = nvjitlink.create(len(flags), flags)
     except nvjitlink.nvJitLinkError as error:
@@ -127,7 +141,7 @@ def _run_linker(name: str, pieces: Sequence[Piece], arch: str, options: Options,
                 handle, getattr(nvjitlink.InputType, piece.kind.upper()), data, len(data), piece.name
             )
         nvjitlink.complete(handle)
-        return Output(_read(handle, f"linked_{output}"), _log(handle, "info"))
+        return Output(_read(handle, "linked_" + output.replace("lines", "cubin")), _log(handle, "info"))
     except nvjitlink.nvJitLinkError as error:
         log = re.sub(r"\b_Z\w+", lambda match: _demangled(match[0]), _log(handle, "error"))
         log = re.sub(r"\bng_[0-9a-f]{24}\w*", lambda _: name, log)

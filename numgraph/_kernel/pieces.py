@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import struct
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ class Piece:
     kind: str
     name: str
     data: bytes = field(repr=False)
-    #: Numba's own support code, which reads no index register.
+    #: A front end's own support code, which reads no index register.
     builtin: bool = False
     #: Of CUDA C++: the contents of the user's headers that it includes.
     headers: tuple[bytes, ...] = field(default=(), repr=False)
@@ -75,22 +74,21 @@ def _read_file(path: Path) -> Piece:
     if path.suffix not in _SUFFIXES:
         raise ValueError(f"cannot link {str(path)!r}: a file's name must end in {check.listed(_SUFFIXES)}")
     try:
-        return Piece(
-            _SUFFIXES[path.suffix], str(path), path.read_bytes(), str(path) == toolkit.RESHAPE_SOURCE
-        )
+        return Piece(_SUFFIXES[path.suffix], str(path), path.read_bytes())
     except OSError as error:
         raise ValueError(f"cannot link {str(path)!r}: {error.strerror}") from None
 
 
-def _with_headers(piece: Piece) -> Piece:
+def with_headers(piece: Piece) -> Piece:
     """Read each header that an `#include` could find outside the toolkit, whatever `#if` stands around it."""
     if piece.kind != "cu" or piece.builtin:
         return piece
     found: dict[Path, bytes] = {}
     sources = [(Path(piece.name).parent, piece.data)]
+    folders = [Path(folder) for find in toolkit.users_headers for folder in find()]
     for home, text in sources:
         for name in _INCLUDE.findall(text):
-            for folder in (home, Path(), *map(Path, toolkit.extra_include_paths())):
+            for folder in (home, Path(), *folders):
                 path = Path(folder, os.fsdecode(name)).resolve()
                 if path not in found and path.is_file():
                     found[path] = path.read_bytes()
@@ -98,19 +96,12 @@ def _with_headers(piece: Piece) -> Piece:
     return replace(piece, headers=tuple(found.values()))
 
 
-def read_pieces(values: Iterable[Any]) -> list[Piece]:
-    """Read the inputs of a link, among which may be earlier links."""
-    pieces = (piece for value in values for piece in getattr(value, "_pieces", None) or [read_piece(value)])
-    return list(map(_with_headers, pieces))
-
-
 def read_piece(value: Any) -> Piece:
-    """Read a path, source text, bytes, a Numba `LinkableCode` or a cuda.core `ObjectCode`."""
+    """Read a path, source text, bytes or a cuda.core `ObjectCode`."""
+    if isinstance(value, Piece):
+        return value
     if isinstance(value, os.PathLike) or (isinstance(value, str) and not re.search(r"[\n;{]", value)):
         return _read_file(Path(value))
-    if linkable := toolkit.read_linkable(value):
-        kind, name, data, builtin = linkable
-        return Piece(kind, name, data.encode() if isinstance(data, str) else bytes(data), builtin)
     if type(value).__name__ == "ObjectCode":
         return read_piece(value.code)
     if isinstance(value, str | bytes | bytearray):

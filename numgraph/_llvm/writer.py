@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -31,6 +31,8 @@ class Module:
         self.parts: list[str | Function] = [header]
         self.declarations: dict[str, str] = {}
         self.defined: set[str] = set()
+        #: The name of the function that was written for each of these.
+        self.names: dict[Hashable, str] = {}
 
     def function(
         self, name: str, returns: str, types: Iterable[str], linkage: str = "", attributes: str = ""
@@ -56,13 +58,21 @@ class Function:
         self.module = module
         self.name = name
         self.args = [Value(type_, f"%a{n}") for n, type_ in enumerate(types)]
-        self._head = f'define {linkage} {returns} @"{name}"({", ".join(map(str, self.args))}) {attributes}'
+        self.returns, self.linkage, self.attributes = returns, linkage, attributes
+        #: A promise that what is written through one pointer among its arguments is touched through no other.
+        self.noalias = False
         self._allocas: list[str] = []
         self._lines: list[str] = []
         self._count = 0
 
     def __str__(self) -> str:
-        return "\n".join([self._head + " {", "entry:", *self._allocas, *self._lines, "}\n"])
+        args = (str(arg).replace("* ", "* noalias " if self.noalias else "* ") for arg in self.args)
+        head = f'define {self.linkage} {self.returns} @"{self.name}"({", ".join(args)}) {self.attributes}'
+        return "\n".join([head + " {", "entry:", *self._allocas, *self._lines, "}\n"])
+
+    def add_argument(self, type_: str) -> Value:
+        self.args.append(Value(type_, f"%a{len(self.args)}"))
+        return self.args[-1]
 
     def fresh(self, stem: str = "v") -> str:
         self._count += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _TEXT = ["node", "kind", "line", "grid", "block", "note"]
 _COLUMNS = ["node", "kind", "seconds", "runs", "share", "grid", "block", "registers", "spill_bytes"]
 _COLUMNS += ["local_bytes", "shared_bytes", "occupancy", "note", "line"]
-_DOUBLE_ARITHMETIC = r'= (?:f(?:add|sub|mul|div|rem)(?: [a-z]+)* double |call (?:[a-z]+ )*double @"?__nv_)'
+_DOUBLE_ARITHMETIC = re.compile(r"(f(add|sub|mul|div|rem)|__nv_\w+) double")
 
 
 def _copy_of(state: State) -> Body:
@@ -60,7 +61,7 @@ def _copy_of(state: State) -> Body:
 def _precision_note(op: ops.Launch) -> str:
     floats = [array.dtype for array, _ in op.arrays() if array.dtype.kind in "fc"]
     single = floats and all(np.finfo(dtype).bits <= 32 for dtype in floats)
-    if not (single and op.code and op.code.mentions(_DOUBLE_ARITHMETIC)):
+    if not (single and op.code and any(map(_DOUBLE_ARITHMETIC.fullmatch, op.code.facts.operations))):
         return ""
     return (
         "float64 arithmetic on float32 arrays: a literal, a Python float or an int64 widens it. "
@@ -70,7 +71,7 @@ def _precision_note(op: ops.Launch) -> str:
 
 def _launch_columns(op: ops.Launch, step: Call | None, device: Any) -> dict[str, Any]:
     columns: dict[str, Any] = {"grid": op.config.grid, "block": op.config.block, "note": _precision_note(op)}
-    columns["shared_bytes"] = op.config.shared_memory + (op.code.static_shared if op.code else 0)
+    columns["shared_bytes"] = op.config.shared_memory + (op.code.facts.shared if op.code else 0)
     if step is not None:
         columns |= device.resources(step)
     return columns

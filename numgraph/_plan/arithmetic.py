@@ -10,7 +10,7 @@ import numpy as np
 
 from numgraph._graph.expr import COMPARISONS, LIBDEVICE, Term, can_fault
 from numgraph._kernel.faults import Fault
-from numgraph._kernel.form import Instruction
+from numgraph._kernel.stub import Instruction
 
 _COMPARE = dict(zip(COMPARISONS, ("lt", "le", "gt", "ge", "eq", "ne")))
 _PLAIN = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}

@@ -1,8 +1,9 @@
-"""Splits each generated step into its form, which is compiled, and its words, which are passed."""
+"""Splits each generated step into its stub, which is compiled, and its operands, which are passed."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -11,24 +12,26 @@ import numpy as np
 
 from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.expr import Term
-from numgraph._graph.ops import Argument
-from numgraph._kernel.faults import STATUS, Fault
-from numgraph._kernel.form import Form
+from numgraph._graph.ops import Launch
+from numgraph._kernel.code import RegionCode
+from numgraph._kernel.faults import STATUS, Fault, Site
+from numgraph._kernel.stub import KINDS, Stub
+from numgraph._kernel.types import Part, Slot
 from numgraph._plan.arithmetic import Arithmetic, Parts, kind_of
 from numgraph._plan.host import may_fault
 from numgraph._plan.steps import (
     CELL_BYTES,
     CELL_FAULT,
+    Assignment,
+    BatchSize,
     Block,
     Call,
     Cell,
     Control,
-    Points,
+    Operand,
     Program,
     Settings,
-    Site,
-    Store,
-    Word,
+    SiteNumber,
     stride_of,
 )
 
@@ -41,7 +44,7 @@ def _bytes(number: int) -> bytes:
 
 
 def bind(block: Block, settings: Settings, varying: Iterable[Any]) -> Program:
-    """Give every entry in `block` its form and words, and gather what they share."""
+    """Give every entry in `block` its stub and operands, and gather what they share."""
     status = Storage("scratch", STATUS.itemsize)
     spaces = {access.space for access in block.touched if isinstance(access.space, Storage)}
     replicated = (
@@ -51,18 +54,26 @@ def bind(block: Block, settings: Settings, varying: Iterable[Any]) -> Program:
     tables = _Tables(program)
     # An unrolled loop repeats the same launch many times.
     earlier: dict[Any, Call] = {}
+    parities = itertools.cycle((0, 1))
     for step in block.walk():
         if isinstance(step, Call):
-            twin = earlier.setdefault((step.launch, step.guard is not None and step.guard.key), step)
+            code = step.launch.code
+            if isinstance(code, RegionCode) and any(slot.part == Part.PARITY for slot in code.slots):
+                tables.parity = next(parities)
+            twin = earlier.setdefault(
+                (step.launch, step.guard is not None and step.guard.key, tables.parity), step
+            )
             if twin is not step:
-                step.form, step.words = twin.form, twin.words
+                step.stub, step.operands = twin.stub, twin.operands
                 continue
         if isinstance(step, Call | Control):
             binder = _Binder(tables)
-            form = binder.call(step) if isinstance(step, Call) else binder.control(step)
-            step.form, step.words = tables.forms.setdefault(form, form), tuple(binder.words)
+            stub = binder.call(step) if isinstance(step, Call) else binder.control(step)
+            step.stub, step.operands = tables.stubs.setdefault(stub, stub), tuple(binder.operands)
             spaces |= {
-                word.storage for word in step.words if isinstance(word, ArrayRef) and not word.storage.foreign
+                operand.storage
+                for operand in step.operands
+                if isinstance(operand, ArrayRef) and not operand.storage.foreign
             }
     # In a fixed order, so that a program planned again after an edit finds its working memory in place.
     program.storages = sorted(spaces | {status}, key=lambda storage: (storage.nbytes, storage.serial))
@@ -74,7 +85,9 @@ class _Tables:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.forms: dict[Form, Form] = {}
+        self.stubs: dict[Stub, Stub] = {}
+        #: Of the latest launch that alternates.
+        self.parity = 0
         self._positions: dict[Any, int] = {}
 
     def position(self, items: list[Any], item: Any, key: Any) -> int:
@@ -88,25 +101,25 @@ class _Binder(Arithmetic):
     def __init__(self, tables: _Tables) -> None:
         super().__init__()
         self.tables, self.program, self.settings = tables, tables.program, tables.program.settings
-        self.words: list[Word] = []
+        self.operands: list[Operand] = []
         self.kinds: list[str] = []
         self._values: dict[bytes, Parts] = {}
         self._specialized = False
 
-    def word(self, kind: str, word: Word) -> int:
-        self.words.append(word)
+    def operand(self, kind: str, operand: Operand) -> int:
+        self.operands.append(operand)
         self.kinds.append(kind)
-        return self.emit("word", kind, data=len(self.words) - 1)
+        return self.emit("operand", kind, data=len(self.operands) - 1)
 
     def size(self, number: int) -> int:
         """Write a shape or a stride."""
-        return self.literal("i8", number) if self._specialized else self.word("i8", _bytes(number))
+        return self.literal("i8", number) if self._specialized else self.operand("i8", _bytes(number))
 
     def moved(self, pointer: int, count: int, stride: int) -> int:
         return self.emit("offset", "ptr", pointer, self.op("mul", count, stride))
 
     def pointer(self, array: ArrayRef) -> int:
-        pointer, storage = self.word("ptr", array), array.storage
+        pointer, storage = self.operand("ptr", array), array.storage
         if storage in self.program.replicated:
             pointer = self.moved(pointer, self.emit("point", "i8"), self.size(stride_of(storage)))
         for position, size, stride in array.picks:
@@ -145,7 +158,7 @@ class _Binder(Arithmetic):
         kind = kind_of(expr.dtype)
         offsets = range(0, expr.dtype.itemsize, int(kind[1]))
         if expr.op == "const":
-            return tuple(self.word(kind, expr.data.tobytes()[n : n + offsets.step]) for n in offsets)
+            return tuple(self.operand(kind, expr.data.tobytes()[n : n + offsets.step]) for n in offsets)
         if expr.op == "load":
             return self.load(expr.data)
         if expr.on_host:
@@ -165,59 +178,74 @@ class _Binder(Arithmetic):
     def _from_host(self, expr: Term, kind: str, offset: int) -> int:
         program = self.program
         if not (self.settings.swept or frozenset()).intersection(expr.params):
-            return self.word(kind, Cell(self.tables.position(program.cells, expr, expr.key), offset))
+            return self.operand(kind, Cell(self.tables.position(program.cells, expr, expr.key), offset))
         if expr.key not in program.columns:
             program.columns[expr.key] = expr, Storage("scratch", CELL_BYTES)
             program.replicated.add(program.columns[expr.key][1])
         return self.load(ArrayRef(program.columns[expr.key][1], offset, (), (), np.dtype(kind)))[0]
 
-    def _status(self, site: Site) -> tuple[int, int]:
-        record = ArrayRef(self.program.status, 0, (), (), STATUS)
-        return self.pointer(record), self.word(
-            "i8", _bytes(self.tables.position(self.program.sites, site, site))
-        )
+    def _status(self) -> int:
+        return self.pointer(ArrayRef(self.program.status, 0, (), (), STATUS))
+
+    def _site(self, site: Site) -> int:
+        return self.operand("i8", SiteNumber(_bytes(self.tables.position(self.program.sites, site, site))))
 
     def _sound(self, active: int, site: Site | None) -> int:
         """Report the faults of the values written so far. Return whether to act: `active`, and no fault."""
         faults, self.faults, self._values = self.faults, [], {}
         if faults and site is not None:
-            status, number = self._status(site)
+            status, number = self._status(), self._site(site)
             for when, code, index, size in faults:
                 self.emit("report", "b1", self.op("and", active, when), status, code, number, index, size)
         return functools.reduce(lambda ok, fault: self.op("and", ok, self.negated(fault[0])), faults, active)
 
-    def _flattened(self, argument: Argument) -> list[int]:
-        value = argument.value
-        if argument.role == "array":
-            null = self.literal("ptr", 0)
-            sizes = [self.size(number) for number in (*value.shape, *value.strides)]
-            return [null, null, self.size(value.size), self.size(value.itemsize), self.pointer(value), *sizes]
-        if argument.role == "pointer":
-            return [self.emit("address", "ptr", *self.value(value))]
-        if argument.role == "alias":
-            return []
-        return [self.pointer(value)] if isinstance(value, ArrayRef) else list(self.value(value))
+    def _slot(self, slot: Slot, launch: Launch) -> int:
+        value: Any = launch.arguments[slot.argument].value if slot.argument >= 0 else None
+        match slot.part:
+            case Part.NULL:
+                return self.literal("ptr", 0)
+            case Part.SIZE | Part.ITEMSIZE:
+                return self.size(value.size if slot.part == Part.SIZE else value.itemsize)
+            case Part.EXTENT | Part.STRIDE:
+                return self.size((value.shape if slot.part == Part.EXTENT else value.strides)[slot.number])
+            case Part.ADDRESS:
+                return self.pointer(value)
+            case Part.VALUE if isinstance(value, bytes):
+                return self.operand(KINDS[slot.type], value)
+            case Part.VALUE:
+                part = self.value(value)[slot.number]
+                return self.emit("address", "ptr", part) if slot.type == "i8*" else part
+            case Part.CELL:
+                return self._from_host(value, KINDS[slot.type], slot.number)
+            case Part.STATUS:
+                return self._status()
+            case Part.SITE:
+                assert isinstance(launch.code, RegionCode)
+                return self._site(launch.code.sites[slot.number])
+            case Part.PARITY:
+                return self.operand("i4", _bytes(self.tables.parity))
 
-    def call(self, step: Call) -> Form:
+    def call(self, step: Call) -> Stub:
         launch, batched = step.launch, self.settings.batched
         code, config = launch.code, launch.config
         if code is None:
-            self.words = [self._whole_word(argument.value) for argument in launch.arguments]
-            return Form(None, (), ())
+            self.operands = [self._whole_operand(argument.value) for argument in launch.arguments]
+            return Stub(None, (), ())
         self._specialized = step.specialize
         if batched:
-            self.word("i4", _bytes(config.grid[2]))
+            self.operand("i4", _bytes(config.grid[2]))
         if step.guard is not None:
             self.emit("leave", "b1", self.negated(self.value(step.guard)[0]))
-        args = [part for argument in launch.arguments for part in self._flattened(argument)]
+        args = [self._slot(slot, launch) for slot in code.slots]
         if self.faults:
             site = Site(f"an argument of a launch of {code}", step.line)
             self.emit("leave", "b1", self.negated(self._sound(self.literal("b1", True), site)))
         returned = self.emit("call", "i4", *args)
-        if self.settings.checked or code.options.debug:
-            self.emit("status", "b1", returned, *self._status(Site(str(code), step.line, code)))
+        if (self.settings.checked or code.options.debug) and not isinstance(code, RegionCode):
+            site = Site(str(code), step.line, tuple(code.exceptions.items()))
+            self.emit("status", "b1", returned, self._status(), self._site(site))
         grid, block = (config.grid, config.block) if step.specialize else (None, None)
-        return Form(
+        return Stub(
             code,
             tuple(self.instructions),
             tuple(self.kinds),
@@ -227,32 +255,36 @@ class _Binder(Arithmetic):
             checked=self.settings.checked,
         )
 
-    def _whole_word(self, value: Any) -> Word:
+    def _whole_operand(self, value: Any) -> Operand:
         if not isinstance(value, Term):
             return value
         if value.op == "const":
             return value.data.tobytes()
         return Cell(self.tables.position(self.program.cells, value, value.key), 0)
 
-    def control(self, step: Control) -> Form:
-        gates = [store.gate for store in step.stores if store.gate is not None]
-        self.word("i4", Points())
-        for gate in gates:
-            self.word("u8", gate)
-        for store in step.stores:
-            written = self._store(store)
-            if store.gate is not None:
-                self.emit("gate", "b1", written[0], data=gates.index(store.gate))
-        return Form(
-            None, tuple(self.instructions), tuple(self.kinds), batched=self.settings.batched, gates=len(gates)
+    def control(self, step: Control) -> Stub:
+        predicates = [each.predicate for each in step.assignments if each.predicate is not None]
+        self.operand("i4", BatchSize())
+        for predicate in predicates:
+            self.operand("u8", predicate)
+        for each in step.assignments:
+            written = self._assign(each)
+            if each.predicate is not None:
+                self.emit("predicate", "b1", written[0], data=predicates.index(each.predicate))
+        return Stub(
+            None,
+            tuple(self.instructions),
+            tuple(self.kinds),
+            batched=self.settings.batched,
+            predicates=len(predicates),
         )
 
-    def _store(self, store: Store) -> Parts:
+    def _assign(self, each: Assignment) -> Parts:
         always = self.literal("b1", True)
-        active = always if store.guard is None else self.value(store.guard)[0]
-        parts, targets = self.value(store.value), self._each_part(store.target)
-        sound = self._sound(active, store.site)
-        if store.flag:
+        active = always if each.guard is None else self.value(each.guard)[0]
+        parts, targets = self.value(each.value), self._each_part(each.target)
+        sound = self._sound(active, each.site)
+        if each.flag:
             parts, sound = tuple(self.select(sound, part, self.like(part, 0)) for part in parts), always
         for part, (pointer, _, alignment) in zip(parts, targets):
             self.emit("store", "b1", sound, pointer, part, data=alignment)

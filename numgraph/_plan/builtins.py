@@ -10,10 +10,8 @@ import numpy as np
 from numba import cuda
 
 from numgraph._config import LaunchConfig
-from numgraph._frontends.numba import typesystem
-from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.ops import Launch
-from numgraph._trace.arguments import make_launch
+from numgraph._trace.arguments import make_own_launch
 
 
 def fill(dst: Any, value: Any) -> None:
@@ -39,7 +37,7 @@ def swap(a: Any, b: Any) -> None:
 @functools.cache
 def reduction(op: str, dtype: np.dtype) -> Callable[..., None]:
     """Make the kernel that folds `src[outer, n, inner]` into `dst[outer, m, inner]`, working in `dtype`."""
-    cast = typesystem.scalar_type(dtype)
+    cast = dtype.type
     combine = cuda.jit(device=True)(
         {
             "sum": lambda a, b: a + b,
@@ -66,12 +64,5 @@ def reduction(op: str, dtype: np.dtype) -> Callable[..., None]:
 
 def launch(kernel: Callable[..., None], *args: Any) -> Launch:
     """Launch a thread for each element of the first argument. One compile serves all strides."""
-    signature = tuple(
-        typesystem.array_type(arg.dtype, arg.ndim, "A", False)
-        if isinstance(arg, ArrayRef)
-        else typesystem.scalar_type(arg.dtype)
-        for arg in args
-    )
-    source = typesystem.source_of(kernel)._replace(declared=(signature,))
     threads = args[0].size
-    return make_launch(source, LaunchConfig.cover(threads, min(256, -(-threads // 32) * 32)), args)
+    return make_own_launch(kernel, LaunchConfig.cover(threads, min(256, -(-threads // 32) * 32)), args)

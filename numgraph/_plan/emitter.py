@@ -14,17 +14,17 @@ from numgraph._graph.arrays import ArrayRef, Pick, new_array
 from numgraph._graph.blueprint import Item
 from numgraph._graph.expr import BOOL, INT, Term, constant
 from numgraph._graph.order import Access, accesses
+from numgraph._kernel.faults import Site
 from numgraph._plan.steps import (
+    Assignment,
     Block,
     Call,
     Conditional,
     Control,
-    Gate,
     Plain,
+    Predicate,
     Settings,
-    Site,
     Step,
-    Store,
     loads_in,
     touched_by,
 )
@@ -46,7 +46,7 @@ class Test(NamedTuple):
     """A condition that has been evaluated, and can open a conditional step."""
 
     flag: ArrayRef
-    gate: Gate
+    predicate: Predicate
 
 
 class Emitter:
@@ -71,7 +71,7 @@ class Emitter:
         return self._scratch[key]
 
     def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> None:
-        # A control step may come to hold other nodes' stores. Those of a disabled node set only scratch.
+        # A control step may come to hold other nodes' assignments. Those of a disabled node set only scratch.
         step.serial, step.enabled = self.item.serial, self.item.enabled or isinstance(step, Control)
         self.added.append(self.block.add(step, touched, barrier))
 
@@ -83,6 +83,7 @@ class Emitter:
         self.add(step, self._touched[key], op.barrier)
 
     def call(self, launch: ops.Launch, specialize: bool) -> None:
+        specialize |= self.settings.in_one_kernel
         self.add_op(Call(launch, self.guard, specialize, self.item.line), launch)
 
     def varies(self, value: Term) -> bool:
@@ -93,28 +94,28 @@ class Emitter:
         loaded = any(array.storage in self.varying for array in loads_in(value))
         return self.guard is not None or loaded or not swept.isdisjoint(value.params)
 
-    def store(
+    def assign(
         self,
         target: ArrayRef,
         value: Term,
         *,
         flag: bool = False,
-        gate: Gate | None = None,
+        predicate: Predicate | None = None,
         quiet: bool = False,
         last: bool = False,
     ) -> None:
-        """Set one element. A `quiet` store reports no fault; the `last` of a body follows all the rest."""
+        """Set one element. A `quiet` assignment reports no fault; the `last` of a body follows all the rest."""
         if self.varies(value):
             self.varying.add(target.storage)
         what = f"an expression of a {self.item.op.kind} node"
         site = Site(what, self.item.line) if self.item.enabled and not quiet else None
         reads = loads_in(value, self.guard, *(pick.position for pick in target.picks))
         touched = accesses([(target, True), *((array, False) for array in reads)])
-        self.add(Control([Store(target, value, self.guard, site, flag, gate)]), touched, last)
+        self.add(Control([Assignment(target, value, self.guard, site, flag, predicate)]), touched, last)
 
     def test(self, condition: Term) -> Test:
-        result = Test(self.scratch((), BOOL), Gate())
-        self.store(result.flag, condition, flag=True, gate=result.gate)
+        result = Test(self.scratch((), BOOL), Predicate())
+        self.assign(result.flag, condition, flag=True, predicate=result.predicate)
         return result
 
     @contextmanager
@@ -131,7 +132,7 @@ class Emitter:
             yield None
             return
         ready = self.scratch((), BOOL)
-        self.store(ready, checked(TRUE, picks), flag=True)
+        self.assign(ready, checked(TRUE, picks), flag=True)
         with self.guarded(load(ready)):
             yield ready
 
@@ -146,8 +147,8 @@ class Emitter:
         if body.steps:
             outer.has_barrier |= body.has_barrier
             touched = body.touched | accesses([(test.flag, False)])
-            self.add(Conditional(test.gate, repeats, body), touched, body.has_barrier)
+            self.add(Conditional(test.predicate, repeats, body), touched, body.has_barrier)
         else:
-            # A gate must belong to a conditional step.
+            # A predicate must belong to a conditional step.
             body.add(Plain(ops.Join()))
-            self.add(Conditional(test.gate, False, body), accesses([(test.flag, False)]))
+            self.add(Conditional(test.predicate, False, body), accesses([(test.flag, False)]))

@@ -20,6 +20,9 @@ class Limits:
     priorities: range
     #: The threads of a block that run in step. With one, they take turns, and a block's shape costs nothing.
     warp: int = 32
+    #: The streams that share all processors. With more, while nodes wait for one another. With none, each
+    #: stream takes a processor of its own.
+    queues: int = 8
     #: Whether shared memory is faster than the rest.
     fast_shared: bool = True
     #: Whether kernels must keep their bounds checks, since an overrun would damage the process.

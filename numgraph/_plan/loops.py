@@ -94,7 +94,7 @@ class LoopPlan:
         passes = self._fixed(length) if length is not None else self._variable()
         if self.op.count is not None:
             count = self.planner.place(self.op.count)
-            self.out.store(count, promote(Term("index", (passes,), INT, True), count.dtype))
+            self.out.assign(count, promote(Term("index", (passes,), INT, True), count.dtype))
 
     def _pass(self, offset: int, turn: int | None = None) -> Term | None:
         """Plan one pass, `offset` after those that are counted. Return its `until` condition."""
@@ -119,7 +119,7 @@ class LoopPlan:
 
     def _start_counting(self, total: Term) -> None:
         self.counting = True
-        self.out.store(self.done, _integer(0), flag=True)
+        self.out.assign(self.done, _integer(0), flag=True)
         if self.out.varies(total) or (self.op.until is not None and self.out.settings.batched):
             self.out.varying.add(self.done.storage)
 
@@ -131,8 +131,8 @@ class LoopPlan:
         def emit() -> None:
             for offset in range(passes):
                 self._pass(offset)
-            self.out.store(self.done, load(self.done) + _integer(passes), last=True)
-            self.out.store(test.flag, enough, flag=True, gate=test.gate)
+            self.out.assign(self.done, load(self.done) + _integer(passes), last=True)
+            self.out.assign(test.flag, enough, flag=True, predicate=test.predicate)
 
         self.out.conditional(test, emit, repeats=True)
 
@@ -149,7 +149,7 @@ class LoopPlan:
 
     def _variable(self) -> Term:
         slot = self.out.scratch((), INT)
-        self.out.store(slot, np.maximum(-((self.start - self.stop) // self.step), _integer(0)), flag=True)
+        self.out.assign(slot, np.maximum(-((self.start - self.stop) // self.step), _integer(0)), flag=True)
         passes = total = load(slot)
         self._start_counting(total)
         tails: list[tuple[Term, Callable[[], object]]] = []
@@ -177,8 +177,8 @@ class LoopPlan:
                     until = self._pass(0, turn)
                     assert until is not None
                     last = turn == self.unrolled - 1
-                    out.store(again, (done + _integer(1) < total) & ~until, flag=True, last=True)
-                    out.store(self.done, done + _integer(1))
-                    out.store(test.flag, load(again), flag=True, gate=test.gate if last else None)
+                    out.assign(again, (done + _integer(1) < total) & ~until, flag=True, last=True)
+                    out.assign(self.done, done + _integer(1))
+                    out.assign(test.flag, load(again), flag=True, predicate=test.predicate if last else None)
 
         out.conditional(test, emit, repeats=True)

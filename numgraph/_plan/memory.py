@@ -72,10 +72,10 @@ def fill(out: Emitter, dst: ArrayRef, value: Term | bytes) -> None:
     aligned = _alignment(dst) >= dst.dtype.alignment
     if isinstance(value, Term) and not aligned:
         element = out.scratch((), dst.dtype, "element")
-        out.store(element, value)
+        out.assign(element, value)
         copy(out, dst, element)
     elif isinstance(value, Term) and dst.size == 1 and out.item.enabled:
-        out.store(dst, value)
+        out.assign(dst, value)
     elif isinstance(value, Term):
         out.call(builtins.launch(builtins.fill, *_merged([dst]), value), specialize=False)
     else:
@@ -132,7 +132,8 @@ def launch(out: Emitter, op: ops.Launch) -> None:
             kept = contiguous(out, array.T, n).T if array.layout == "F" else contiguous(out, array, n)
             kept.storage.padded, arguments[n] = True, argument._replace(value=kept)
             copies.append((array, kept, argument.written))
-    out.call(op.replace(arguments=tuple(arguments)) if copies else op, out.settings.specialize)
+    specialize = out.settings.specialize and not (op.code and op.code.unpinnable)
+    out.call(op.replace(arguments=tuple(arguments)) if copies else op, specialize)
     for array, kept, written in copies:
         if written:
             copy(out, array, kept)

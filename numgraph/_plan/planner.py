@@ -28,9 +28,11 @@ from numgraph._plan.steps import Host, Plain, Program, Settings
 _SWITCHABLE = (ops.Launch, ops.Fill, ops.Copy, ops.Swap)
 
 
-def plan(body: Body, settings: Settings, rename: ops.Rename = lambda array: array) -> Program:
-    """Plan `body`, with each of its arrays placed by `rename`."""
-    planner = Planner(body, settings, rename)
+def plan(
+    body: Body, settings: Settings, rename: ops.Rename = lambda array: array, whole: bool = True
+) -> Program:
+    """Plan `body`, with each of its arrays placed by `rename`. It may be a part that allocates nothing."""
+    planner = Planner(body, settings, rename, whole)
     planner.body(body)
     for storage in list(planner.live):
         planner.free(storage)
@@ -38,8 +40,8 @@ def plan(body: Body, settings: Settings, rename: ops.Rename = lambda array: arra
 
 
 class Planner:
-    def __init__(self, body: Body, settings: Settings, rename: ops.Rename) -> None:
-        self._rename = rename
+    def __init__(self, body: Body, settings: Settings, rename: ops.Rename, whole: bool) -> None:
+        self._rename, self._whole = rename, whole
         self._turn: tuple[tuple[Rotation, int], ...] = ()
         self._repeated: dict[Any, ops.Op] = {}
         self.written: dict[Any, dict[Any, ArrayRef]] = defaultdict(dict)
@@ -66,7 +68,8 @@ class Planner:
 
     def place(self, array: ArrayRef) -> ArrayRef:
         array = self._rename(array)
-        if array.storage.kind == "allocated" and array.storage not in self.live:
+        # The planner of the whole graph sees the arrays of a part that is planned by itself.
+        if array.storage.kind == "allocated" and array.storage not in self.live and self._whole:
             raise refusal(f"{array} is used outside its lifetime", self.out.item.line)
         if not array.picks:
             return array
@@ -182,7 +185,7 @@ class Planner:
             return
         # The node that uses the element checks its index again, so that it is the one that is skipped.
         slot = self.out.scratch((), src.dtype, "element")
-        self.out.store(slot, load(src), quiet=True)
+        self.out.assign(slot, load(src), quiet=True)
         self.values[origin] = checked(load(slot), src.picks)
 
     def _branch(self, item: Item, selector: Term) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,41 +12,37 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.expr import Term
 from numgraph._graph.order import Access, Tracker, accesses
-from numgraph._kernel.code import Code
-from numgraph._kernel.form import Form
+from numgraph._kernel.faults import Site
+from numgraph._kernel.stub import Stub
 
-#: Bounds the size of a control step, and so the number of its gates.
-MOST_STORES = 16
+#: Bounds the size of a control step, and so the number of its predicates.
+MOST_ASSIGNMENTS = 16
 
 
-class Gate:
-    """The switch of one conditional step. A store sets it."""
+class Predicate:
+    """The switch of one conditional step. An assignment sets it."""
 
 
 class Cell(NamedTuple):
-    """A word that the host computes from parameters: 8 bytes at `offset` in cell `index`."""
+    """An operand that the host computes from parameters: 8 bytes at `offset` in cell `index`."""
 
     position: int
     offset: int
 
 
-class Points:
-    """The word that holds the number of points in a batch."""
+class BatchSize:
+    """The operand that holds the number of points in a batch."""
+
+
+class SiteNumber(bytes):
+    """The operand that holds a position in the program's sites."""
 
 
 #: A kernel parameter: constant bytes, an array's address, or something that is set later.
-Word = bytes | ArrayRef | Cell | Gate | Points
+Operand = bytes | ArrayRef | Cell | Predicate | BatchSize
 
 
-class Site(NamedTuple):
-    """What a fault's report points to."""
-
-    what: str
-    line: Line
-    code: Code | None = None
-
-
-class Store(NamedTuple):
+class Assignment(NamedTuple):
     """Sets one element. If the guard is off or the value faults, a `flag` gets zero and others stay."""
 
     target: ArrayRef
@@ -54,7 +50,7 @@ class Store(NamedTuple):
     guard: Term | None
     site: Site | None
     flag: bool = False
-    gate: Gate | None = None
+    predicate: Predicate | None = None
 
 
 @dataclass(eq=False)
@@ -68,10 +64,10 @@ class Step:
 
 @dataclass(eq=False)
 class Entry(Step):
-    """A launch of generated code. Binding fills in the form and the words."""
+    """A launch of generated code. Binding fills in the stub and the operands."""
 
-    form: Form = field(init=False)
-    words: tuple[Word, ...] = field(init=False)
+    stub: Stub = field(init=False)
+    operands: tuple[Operand, ...] = field(init=False)
 
 
 @dataclass(eq=False)
@@ -88,7 +84,7 @@ class Call(Entry):
 
 @dataclass(eq=False)
 class Control(Entry):
-    stores: list[Store]
+    assignments: list[Assignment]
 
 
 @dataclass(eq=False)
@@ -106,7 +102,7 @@ class Memcpy(Step):
 
 @dataclass(eq=False)
 class Conditional(Step):
-    gate: Gate
+    predicate: Predicate
     repeats: bool
     body: Block
 
@@ -166,8 +162,12 @@ class Block:
     def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> int:
         """Append a step, or merge it into the control step before it. Return its position."""
         last = self.steps[-1] if self.steps else None
-        if isinstance(step, Control) and isinstance(last, Control) and len(last.stores) < MOST_STORES:
-            last.stores += step.stores
+        if (
+            isinstance(step, Control)
+            and isinstance(last, Control)
+            and len(last.assignments) < MOST_ASSIGNMENTS
+        ):
+            last.assignments += step.assignments
             step = last
         else:
             self.steps.append(step)
@@ -201,6 +201,8 @@ class Settings:
     swept: frozenset[str] | None = None
     #: About how many nodes a loop's body is unrolled to. A pass of a while node costs some 4 µs.
     unroll: int = 100
+    #: Whether the steps will be written into one kernel, so that a compile for each costs nothing more.
+    in_one_kernel: bool = False
 
     @property
     def batched(self) -> bool:
@@ -221,6 +223,8 @@ class Program:
     #: All the memory that it uses, apart from the caller's device arrays, and which of it each point has.
     storages: list[Storage]
     replicated: set[Any]
+    #: Returns a row for each of the user's kernel nodes: its name, how it runs, and notes.
+    explain: Callable[[], Sequence[tuple[str, str, str]]] = list
 
 
 #: A cell holds a value of up to 16 bytes, and then the code of the fault that computing it met.

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from numgraph._errors import CompileError
+
 #: The garbage collector can end a loop, and so its patches, while this is held.
 _lock = threading.RLock()
 
@@ -91,13 +93,25 @@ class Patches:
                     self._uninstall()
 
     def _install(self) -> None:
-        for owner, name, replacement in self._wanted:
-            if (owner, name) not in _switches:
-                _switches[owner, name] = _Switch(owner, name)
-            _switches[owner, name].replacements = ((self, replacement), *_switches[owner, name].replacements)
+        """Replace all of the attributes or, if one is missing, none."""
+        for owner, name, _ in self._wanted:
+            if not hasattr(owner, name):
+                raise CompileError(
+                    f"numgraph cannot work with this version of {getattr(owner, '__module__', owner.__name__)}, "
+                    f"in which {owner.__name__} has no {name!r}; install the versions that numgraph asks for"
+                )
+        for n, (owner, name, replacement) in enumerate(self._wanted):
+            try:
+                switch = _switches.get((owner, name)) or _switches.setdefault(
+                    (owner, name), _Switch(owner, name)
+                )
+            except BaseException:
+                self._uninstall(n)
+                raise
+            switch.replacements = ((self, replacement), *switch.replacements)
 
-    def _uninstall(self) -> None:
-        for owner, name, _ in reversed(self._wanted):
+    def _uninstall(self, count: int | None = None) -> None:
+        for owner, name, _ in reversed(self._wanted[:count]):
             switch = _switches[owner, name]
             switch.replacements = tuple(pair for pair in switch.replacements if pair[0] is not self)
             if not switch.replacements:

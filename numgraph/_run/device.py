@@ -109,7 +109,7 @@ def check_launches(program: Program, device: Device) -> None:
         if not isinstance(step, Call):
             continue
         config, code, problem = step.config, step.launch.code, None
-        static = code.static_shared if code else 0
+        static = code.facts.shared if code else 0
         if (config.priority or 0) not in device.limits.priorities:
             problem = (
                 f"priority {config.priority} is outside the range of {device.label}: "

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from numgraph._errors import DeviceError, IndexFault, OverflowFault, ZeroDivisionFault
-from numgraph._kernel.faults import Fault
-from numgraph._plan.steps import Site
+from numgraph._kernel.faults import Fault, Site
 
 _OF_EXPRESSIONS: dict[int, tuple[type[DeviceError], str]] = {
     Fault.ZERO_DIVISION: (ZeroDivisionFault, "an integer is divided by zero"),
@@ -33,8 +32,7 @@ def exception_for(status: np.void, sites: Sequence[Site]) -> BaseException:
     if code in _OF_EXPRESSIONS:
         kind, what = _OF_EXPRESSIONS[code]
         return kind(f"{what} in {site.what}, which was skipped{where}")
-    assert site.code is not None
-    raised, args, source = site.code.exceptions.get(code, (DeviceError, (), None))
+    raised, args, source = dict(site.exceptions).get(code, (DeviceError, (), None))
     origin = f", in {source[0]} at {source[1]}:{source[2]}" if source else ""
     message = f"{args[0] if args else raised.__name__} (raised by {site.what}, {thread}{origin})"
     return raised(message, *args[1:])

@@ -1,4 +1,4 @@
-"""A program together with the addresses and values that its words stand for."""
+"""A program together with the addresses and values that its operands stand for."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from numgraph._graph.arrays import ArrayRef, Storage
-from numgraph._plan.steps import CELL_BYTES, Cell, Gate, Points, Program, Word
+from numgraph._plan.steps import CELL_BYTES, BatchSize, Cell, Operand, Predicate, Program
 
 
 class Placement:
@@ -26,44 +26,50 @@ class Placement:
 
 
 class KernelArguments:
-    """An entry's words as CUDA takes them: an array of pointers, one to each value.
+    """An entry's operands as CUDA takes them: an array of pointers, one to each value.
 
-    A word that can change points straight into `cells` or `points`, so an update writes it once,
+    An operand that can change points straight into `cells` or `points`, so an update writes it once,
     however many nodes use it.
     """
 
     def __init__(
         self,
-        words: Sequence[Word],
+        operands: Sequence[Operand],
         placement: Placement,
-        gates: Mapping[Gate, int],
+        predicates: Mapping[Predicate, int],
         cells: np.ndarray,
         points: np.ndarray,
     ) -> None:
         fixed = bytearray()
         places: list[tuple[bool, int]] = []
         cell_base = cells.ctypes.data
-        for word in words:
-            if isinstance(word, Cell):
-                places.append((False, cell_base + word.position * CELL_BYTES + word.offset))
-            elif isinstance(word, Points):
+        for operand in operands:
+            if isinstance(operand, Cell):
+                places.append((False, cell_base + operand.position * CELL_BYTES + operand.offset))
+            elif isinstance(operand, BatchSize):
                 places.append((False, points.ctypes.data))
             else:
-                if not isinstance(word, bytes):
-                    word = (gates[word] if isinstance(word, Gate) else placement.address(word)).to_bytes(
-                        8, "little"
-                    )
+                if not isinstance(operand, bytes):
+                    operand = (
+                        predicates[operand] if isinstance(operand, Predicate) else placement.address(operand)
+                    ).to_bytes(8, "little")
                 places.append((True, len(fixed)))
-                fixed += word + bytes(-len(word) % 8)
+                fixed += operand + bytes(-len(operand) % 8)
         self._fixed = ctypes.create_string_buffer(bytes(fixed))
         base = ctypes.addressof(self._fixed)
         self._pointers = (ctypes.c_void_p * len(places))(*(place + base * own for own, place in places))
-        self._words, self._cells, self._points = words, cells, points
+        self._operands, self._cells, self._points = operands, cells, points
         self.address = ctypes.addressof(self._pointers) if places else 0
 
     def values(self) -> bytes:
         """Return all that a launch would pass now."""
-        cells = [self._cells[word.position].tobytes() for word in self._words if isinstance(word, Cell)]
+        cells = [
+            self._cells[operand.position].tobytes() for operand in self._operands if isinstance(operand, Cell)
+        ]
         return b"".join(
-            [self._fixed.raw, *cells, repr([getattr(word, "offset", None) for word in self._words]).encode()]
+            [
+                self._fixed.raw,
+                *cells,
+                repr([getattr(operand, "offset", None) for operand in self._operands]).encode(),
+            ]
         )

@@ -117,12 +117,16 @@ class Engine:
         points: int | None,
         tuned: Tuned = UNTUNED,
     ) -> None:
-        self.choice, program = strategies.choose(strategy, recipe, device, settings, points, tuned.unroll)
+        self.choice, program = strategies.choose(
+            strategy, recipe, device.limits, settings, points, tuned.unroll
+        )
         #: The entries that hold the user's kernels, each of which is one compile.
+        stubs = (step.stub for step in program.block.walk() if isinstance(step, Call))
         users, resident = recipe.codes, self.choice.strategy == "resident"
-        self.forms = {
-            s.form for s in program.block.walk() if isinstance(s, Call) and (resident or s.form.code in users)
+        self.stubs = {
+            s for s in stubs if resident or (s.code and any(code in users for code in s.code.kernels))
         }
+        self.explain = program.explain
         self._width, self.capacity = strategies.lanes_and_capacity(
             self.choice.strategy, recipe, program, device, points, tuned
         )

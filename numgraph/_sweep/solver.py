@@ -99,8 +99,8 @@ class Solver:
         tuned = study.tuned if isinstance(study, TunedStudy) else UNTUNED
         settings = Settings(self.job.specialize, checked=self.job.checks, optimize=self.job.optimize)
         engine = self._engines[key] = Engine(recipe, self.device, self.job.strategy, settings, size, tuned)
-        report.compiles += len(engine.forms - self._forms)
-        self._forms |= engine.forms
+        report.compiles += len(engine.stubs - self._forms)
+        self._forms |= engine.stubs
 
     def _use_engine(self, key: Hashable, report: Report) -> Engine:
         self._engines.move_to_end(key)

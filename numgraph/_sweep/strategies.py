@@ -7,19 +7,18 @@ import math
 import re
 from typing import NamedTuple
 
-from numgraph._config import MAX_GRID, MAX_THREADS, launch_threads
-from numgraph._errors import GraphError
+from numgraph._config import MAX_GRID, launch_threads
+from numgraph._errors import GraphError, warn
 from numgraph._graph import ops
 from numgraph._graph.blueprint import walk
 from numgraph._kernel.code import Code
 from numgraph._kernel.entry import link_entry
-from numgraph._kernel.kernel import plain_form
+from numgraph._kernel.stub import plain_stub
 from numgraph._optimize.pipeline import lower
+from numgraph._optimize.resident import Residence, Unfit, Unpinned
+from numgraph._plan.limits import Limits
 from numgraph._plan.loops import launches_in
 from numgraph._plan.steps import Call, Program, Settings, stride_of
-from numgraph._resident.fit import Unfit, check_unplanned
-from numgraph._resident.kernel import MOST_UNROLLED
-from numgraph._resident.program import candidate, resident_program
 from numgraph._run.device import Device
 from numgraph._sweep.recipe import Recipe
 
@@ -27,6 +26,8 @@ STRATEGIES = ("auto", "resident", "batch", "update")
 
 #: A batch stacks its points along z, which only Numba's own code can be kept from seeing.
 _SEES_Z = r"%n?(ctaid|clusterid)(?!\.[xy])"
+#: A floating-point instruction that names no rounding may still be fused. An `fma` may have been.
+_LOOSE_ARITHMETIC = r"\b(fma(?=\.rn)|mul|add|sub)(?:(?<=fma)\.rn)?(?:\.ftz|\.sat)*\.b?f\d"
 #: While one lane's results travel the others compute, and they fill the gaps between each other's
 #: launches. A GPU has eight hardware queues; with more streams, while nodes wait for one another.
 _LANES = {"resident": 4, "batch": 2, "update": 8}
@@ -37,11 +38,6 @@ _BUSY_UNROLL = 24
 #: Bytes of results in a resident chunk, and the most in any chunk.
 _USUALLY_STAGED, _MOST_STAGED = 2**22, 2**28
 _MOST_CPU_POINTS = 256
-#: For the choice between "resident" and "batch", in microseconds for a five-point stencil on Hopper:
-#: a launch in a graph, and one thread's share of a multiprocessor under each.
-_LAUNCH_TIME, _RESIDENT_THREAD_TIME, _BATCH_THREAD_TIME = 1.3, 0.00024, 0.00056
-#: The same share where a resident kernel loops over the threads, and so computes their addresses anew.
-_LOOPED_THREAD_TIME = 0.0005
 #: Planning and instantiating a node takes as long as so many passes of a while node. And the least unrolling.
 _PASSES_PER_NODE, _LEAST_UNROLL = 32, 8
 
@@ -60,19 +56,30 @@ class Tuned(NamedTuple):
     capacity: int | None = None
 
 
-def _sees_z(code: Code, device: Device) -> str | None:
-    if code.mentions(rf'asm[^"\n]*"[^"]*{_SEES_Z}'):
+def _ptx(code: Code, limits: Limits) -> str:
+    return link_entry(plain_stub(code), limits.arch, "ptx").data.decode()
+
+
+def _sees_z(code: Code, limits: Limits) -> str | None:
+    if code.facts.sees_z:
         return "reads its block index in inline PTX"
     linked = [piece for piece in code.links if not piece.builtin]
-    if not linked or device.ordinal is None:
+    if not (linked and limits.links_code):
         return None
     if any(piece.kind not in ("cu", "ltoir", "ptx") for piece in linked):
         return "links machine code, which may read blockIdx.z"
-    ptx = link_entry(plain_form(code), device.limits.arch, "ptx").data
-    return "links code, and reads blockIdx.z or gridDim.z" if re.search(_SEES_Z.encode(), ptx) else None
+    return "links code, and reads blockIdx.z or gridDim.z" if re.search(_SEES_Z, _ptx(code, limits)) else None
 
 
-def _against_batch(recipe: Recipe, device: Device) -> str | None:
+def _may_round_otherwise(code: Code, limits: Limits) -> bool:
+    """Whether a batch could change which of a kernel's products fuse. Code for debugging is never inlined."""
+    if not (code.unpinnable and limits.links_code) or code.options.debug:
+        return False
+    opcodes = set(re.findall(_LOOSE_ARITHMETIC, _ptx(code, limits)))
+    return "fma" in opcodes or ("mul" in opcodes and len(opcodes) > 1)
+
+
+def _against_batch(recipe: Recipe, limits: Limits) -> str | None:
     seen: set[Code] = set()
     for item in walk(*recipe.model.body.items):
         op = item.op
@@ -86,7 +93,7 @@ def _against_batch(recipe: Recipe, device: Device) -> str | None:
             return f"the cuda.core kernel at {item.line} has no generated entry"
         if op.code.cooperative or op.config.cooperative:
             return f"{op.code} is launched cooperatively"
-        if op.code not in seen and (problem := _sees_z(op.code, device)):
+        if op.code not in seen and (problem := _sees_z(op.code, limits)):
             return f"{op.code} {problem}"
         seen.add(op.code)
     return None
@@ -94,38 +101,6 @@ def _against_batch(recipe: Recipe, device: Device) -> str | None:
 
 def _largest_launch(recipe: Recipe) -> int:
     return max((launch_threads(launch.config) for launch in recipe.launches), default=1)
-
-
-def _require_faster(threads: int, loops: bool, device: Device, points: int) -> None:
-    """Raise `Unfit` if launches of so many threads are faster as a batch."""
-    # A thread with a loop may run for so long that launches cost nothing beside it.
-    launch = 0 if loops else _LAUNCH_TIME
-    each = _LOOPED_THREAD_TIME if threads > MOST_UNROLLED * MAX_THREADS else _RESIDENT_THREAD_TIME
-    resident = -(-points // device.limits.processors) * threads * each
-    if (
-        resident
-        > launch + max(points * threads / device.limits.processors, min(threads, 256)) * _BATCH_THREAD_TIME
-    ):
-        raise Unfit(f"{points} points in a block each would leave most of the GPU idle")
-
-
-def _resident(recipe: Recipe, device: Device, settings: Settings, points: int | None) -> Program:
-    """Plan the resident program, or raise `Unfit`. With `points`, it must also be the fastest for so many."""
-    if points is not None and device.ordinal is None:
-        raise Unfit("the CPU has no shared memory to gain from")
-    if not settings.specialize:
-        raise Unfit("it always compiles launch dimensions in, and specialize is False")
-    pinned = [*recipe.incoming, recipe.results.storage]
-    # Planning takes as long as a short sweep runs, so all that can refuse without a plan comes first.
-    check_unplanned(recipe.launches, recipe.codes, pinned, device.limits.most_shared)
-    if points is not None:
-        _require_faster(_largest_launch(recipe), False, device, points)
-    chosen = candidate(
-        recipe.body, recipe.codes, pinned, device, settings.checked or device.limits.always_checked
-    )
-    if points is not None:
-        _require_faster(chosen.fit.threads, chosen.loops, device, points)
-    return resident_program(chosen, recipe.swept, device)
 
 
 def _unroll(recipe: Recipe, batched: bool, points: int | None) -> int:
@@ -139,36 +114,46 @@ def _unroll(recipe: Recipe, batched: bool, points: int | None) -> int:
 
 
 def choose(
-    wanted: str, recipe: Recipe, device: Device, settings: Settings, points: int | None, unroll: int | None
+    wanted: str, recipe: Recipe, limits: Limits, settings: Settings, points: int | None, unroll: int | None
 ) -> tuple[Choice, Program]:
     """Plan the strategy that is wanted, or the fastest that is valid. `points` is `None` if it will vary."""
-    problem = None if wanted == "update" else _against_batch(recipe, device)
     strategy, reason = wanted, "it was asked for"
+    problem = None if wanted == "update" else _against_batch(recipe, limits)
     if wanted in ("auto", "resident") and problem is None:
+        residence = Residence(
+            [*recipe.incoming, recipe.results.storage], (points or 1) if wanted == "auto" else None
+        )
         try:
-            return Choice("resident", ""), _resident(
-                recipe, device, settings, (points or 1) if wanted == "auto" else None
-            )
+            if wanted == "auto" and not settings.optimize:
+                raise Unfit("optimize is False")
+            batch = dataclasses.replace(settings, swept=recipe.swept)
+            return Choice("resident", ""), lower(recipe.body, batch, limits, residence=residence)
         except Unfit as unfit:
             strategy, reason = "batch", f"not 'resident': {unfit}"
-            problem = str(unfit) if wanted == "resident" else None
-            if points == 1 and device.ordinal is not None:
+            problem = str(unfit) if wanted == "resident" and not isinstance(unfit, Unpinned) else None
+            if points == 1 and limits.queues:
                 strategy, reason = "update", f"{reason}; and one point needs no 'batch'"
     if problem is not None:
         if wanted != "auto":
             raise GraphError(f"strategy {wanted!r} cannot serve this graph: {problem}. Use strategy='auto'.")
         strategy, reason = "update", f"neither 'resident' nor 'batch': {problem}"
+    for code in recipe.codes if strategy == "batch" and settings.specialize else ():
+        if _may_round_otherwise(code, limits):
+            strategy, reason = "update", f"{code} {code.unpinnable}, so a batch could change its last bits"
+            break
+    if wanted not in ("auto", strategy):
+        warn(f"strategy {strategy!r} takes the place of {wanted!r}, and gives Numba's own bits: {reason}")
     batched = strategy == "batch"
     unroll = unroll or _unroll(recipe, batched, points)
     settings = dataclasses.replace(settings, swept=recipe.swept if batched else None, unroll=unroll)
-    return Choice(strategy, reason), lower(recipe.body, settings, device.limits)
+    return Choice(strategy, reason), lower(recipe.body, settings, limits)
 
 
 def lanes_and_capacity(
     strategy: str, recipe: Recipe, program: Program, device: Device, points: int | None, tuned: Tuned
 ) -> tuple[int, int]:
     """Return how many executables to run side by side, and the points that each takes at once."""
-    on_gpu, threads = device.ordinal is not None, _largest_launch(recipe)
+    on_gpu, threads = device.limits.queues > 0, _largest_launch(recipe)
     lanes = _LANES[strategy] if on_gpu else device.limits.processors
     if strategy == "update" and on_gpu and threads >= _BUSY_THREADS:
         lanes = 2

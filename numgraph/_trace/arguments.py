@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +14,22 @@ import numpy as np
 from numgraph import _checks as check
 from numgraph._config import LaunchConfig, fixed
 from numgraph._errors import CompileError, refusal
-from numgraph._frontends.numba import extensions, typesystem
+from numgraph._frontends.interface import Frontend
+from numgraph._frontends.registry import DEFAULT, FRONTENDS, frontend_of
 from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.expr import Term, as_expr, constant, is_scalar
 from numgraph._graph.ops import Argument, Given, Launch
-from numgraph._kernel.code import Code, argument_names, build_code
-from numgraph._kernel.kernel import Kernel
+from numgraph._kernel.code import Code
+from numgraph._kernel.kernel import Kernel, code_of
+from numgraph._kernel.types import (
+    ArgumentType,
+    ArrayType,
+    EnumType,
+    PointerType,
+    RecordType,
+    ScalarType,
+    TupleType,
+)
 from numgraph._trace.foreign import as_array, require_array
 
 #: No address of a device is below this, and few counts are above it.
@@ -29,55 +39,57 @@ _ONLY_AS_ARGUMENT = (
     "so a kernel cannot take it from a global or a closure. Pass it as an argument, in a launch inside "
     "`with g:` or through g.launch."
 )
-typesystem.explain_untyped(ArrayRef, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
-typesystem.explain_untyped(Term, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
+for _frontend in FRONTENDS:
+    _frontend.explain_untyped(ArrayRef, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
+    _frontend.explain_untyped(Term, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
 
 
 def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
     try:
-        return _make_launch(kernel, config, args, records=True)
+        return _make_launch(kernel, config, args, _type_of)
     except CompileError as error:
         # An array of records with no dimensions stands for its one record, unless the kernel indexes it.
         if any(type(arg) in (np.ndarray, ArrayRef) and _is_record(arg) for arg in args):
             with suppress(CompileError):
-                return _make_launch(kernel, config, args, records=False)
+                return _make_launch(kernel, config, args, lambda value: _type_of(value, records=False))
         raise error
 
 
-def _make_launch(kernel: Any, config: Any, args: Any, records: bool) -> Launch:
+def make_own_launch(kernel: Callable[..., None], config: LaunchConfig, args: tuple[Any, ...]) -> Launch:
+    """Launch one of numgraph's own kernels, of which one compile serves all strides."""
+
+    def general(value: Any) -> ArgumentType:
+        return ArrayType(value.dtype, value.ndim, "A") if isinstance(value, ArrayRef) else _type_of(value)
+
+    return _make_launch(kernel, config, args, general)
+
+
+def _make_launch(kernel: Any, config: Any, args: Any, type_of: Callable[[Any], ArgumentType]) -> Launch:
     if not isinstance(config, LaunchConfig):
         raise TypeError(f"config must be an ng.LaunchConfig(grid, block), not {check.shown(config)}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {check.shown(args)}")
-    given = Given(kernel, tuple(args))
+    given, frontend = Given(kernel, tuple(args)), frontend_of(kernel)
     if type(kernel).__name__ == "Kernel" and type(kernel).__module__.startswith("cuda.core"):
         return Launch(None, config, tuple(_core_arguments(kernel, args)), given)
 
-    source = None if isinstance(kernel, Kernel) else typesystem.source_of(kernel)
-    name = source.func.__name__ if source else kernel.name
-    names = argument_names(source, len(args)) if source else kernel._code.argument_names
+    source = None if isinstance(kernel, Kernel) else frontend.source_of(kernel)
+    name = source.name if source else kernel.name
+    names = source.argument_names(len(args)) if source else code_of(kernel).argument_names
     if len(names) != len(args):
         raise TypeError(
             f"kernel {name!r} takes {len(names)} arguments ({', '.join(names)}), but {len(args)} were given"
         )
     labels = [f"argument {n} ({argument!r}) of kernel {name!r}" for n, argument in enumerate(names, 1)]
-    values = [_normalized(value, label) for value, label in zip(args, labels)]
-    if source is None:
-        code, signature = kernel._code, kernel.signature
-    else:
-        signature = _signature(source, tuple(_type_of(value, records) for value in values))
-    leaves = [leaf for triple in zip(labels, signature, values) for leaf in _leaves(*triple)]
-    if source is not None:
-        # Numba compiles a `forall` before it has a launch.
-        dimensions = config.grid, config.block, config.shared_memory
-        launch = None if config.automatic else extensions.Launch(kernel, dimensions, given.args)
-        code = build_code(source, signature, launch)
+    values = [_normalized(value, label, frontend) for value, label in zip(args, labels)]
+    code = source.compile(tuple(map(type_of, values)), config, given.args) if source else code_of(kernel)
+    leaves = [leaf for triple in zip(labels, code.types, values) for leaf in _leaves(*triple, frontend)]
     if code.fixed_launch:
         config = fixed(config)
     _check_bounds(code, config)
     arguments = tuple(_with_access(code, leaves))
     for value, label in zip(args, labels):
-        if typesystem.unwrap_hint(value)[1] and any(a.written for a in arguments if a.label == label):
+        if frontend.unwrap(value)[1] and any(a.written for a in arguments if a.label == label):
             raise refusal(f"{label} is wrapped in cuda.In, but the kernel may write it; pass g.array(data)")
     return Launch(code, config, arguments, given)
 
@@ -86,18 +98,18 @@ def _rebuilt(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     return type(like)(*items) if hasattr(like, "_fields") else tuple(items)
 
 
-def _normalized(value: Any, label: str) -> Any:
+def _normalized(value: Any, label: str, frontend: Frontend) -> Any:
     """Turn arrays into `Array`s, through tuples, and refuse what no kernel can take."""
     if type(value) in (int, float):
         return as_expr(value, label)
-    value = typesystem.unwrap_hint(value)[0]
+    value = frontend.unwrap(value)[0]
     if isinstance(value, tuple):
-        return _rebuilt(value, [_normalized(item, label) for item in value])
+        return _rebuilt(value, [_normalized(item, label, frontend) for item in value])
     if isinstance(value, enum.Enum):
         return value
     try:
         if (array := as_array(value)) is not None:
-            typesystem.scalar_type(array.dtype)
+            frontend.canonical(array.dtype)
             return array
     except Exception as error:
         raise TypeError(f"{label}: {error}") from None
@@ -110,55 +122,43 @@ def _is_record(array: ArrayRef | np.ndarray) -> bool:
     return array.ndim == 0 and array.dtype.names is not None
 
 
-def _type_of(value: Any, records: bool = True) -> Any:
+def _type_of(value: Any, records: bool = True) -> ArgumentType:
+    if isinstance(value, ArrayRef):
+        if records and _is_record(value):
+            return RecordType(value.dtype)
+        return ArrayType(value.dtype, value.ndim, value.layout, not value.storage.writable)
     if isinstance(value, tuple):
-        return typesystem.tuple_type([_type_of(item) for item in value], type(value))
-    if isinstance(value, ArrayRef) and not (records and _is_record(value)):
-        return typesystem.array_type(value.dtype, value.ndim, value.layout, not value.storage.writable)
-    return typesystem.type_of(value) if isinstance(value, enum.Enum) else typesystem.scalar_type(value.dtype)
+        return TupleType(tuple(map(_type_of, value)), type(value))
+    return EnumType(type(value)) if isinstance(value, enum.Enum) else ScalarType(value.dtype)
 
 
-def _signature(source: typesystem.Source, given: typesystem.Signature) -> typesystem.Signature:
-    if len(source.declared) <= 1:
-        return source.declared[0] if source.declared else given
-    best = typesystem.best_match(source.declared, given)
-    if best is None:
-        raise TypeError(
-            f"kernel {source.func.__name__!r} is declared for {list(source.declared)}, not for {given}"
-        )
-    return best
-
-
-def _leaves(label: str, expected: Any, value: Any) -> Iterator[Argument]:
-    role = typesystem.role_of(expected)
-    if role == "tuple" and isinstance(value, tuple) and len(value) == len(expected):
-        for member, item in zip(expected, value):
-            yield from _leaves(label, member, item)
-    elif role == "enum" and isinstance(value, enum.Enum) and isinstance(value.value, tuple):
-        yield from _leaves(label, expected.dtype, _normalized(value.value, label))
-    elif role in ("array", "record") and isinstance(value, ArrayRef) and _fits(value, expected, role):
+def _leaves(label: str, expected: ArgumentType, value: Any, frontend: Frontend) -> Iterator[Argument]:
+    if isinstance(value, enum.Enum):
+        value = _normalized(value.value, label, frontend)
+    if isinstance(value, ArrayRef) and _fits(value, frontend.canonical(value.dtype), expected):
         _check_alignment(label, value)
-        yield Argument(label, role, value)
-    elif role == "pointer" and isinstance(value, Term) and value.dtype.kind in "iu":
-        yield Argument(label, role, _converted(value, np.dtype(np.uint64)))
-    elif role in ("scalar", "enum") and (scalar := _scalar(value, typesystem.dtype_of(expected))) is not None:
+        yield Argument(label, "array" if isinstance(expected, ArrayType) else "record", value)
+    elif isinstance(expected, ScalarType) and (scalar := _scalar(value, expected.dtype)) is not None:
         yield Argument(label, "scalar", scalar)
+    elif isinstance(expected, TupleType) and isinstance(value, tuple) and len(value) == len(expected.members):
+        for member, item in zip(expected.members, value):
+            yield from _leaves(label, member, item, frontend)
+    elif isinstance(expected, PointerType) and isinstance(value, Term) and value.dtype.kind in "iu":
+        yield Argument(label, "pointer", _converted(value, np.dtype(np.uint64)))
     else:
         raise TypeError(f"{label} must be {expected}, but it is {_type_of(value)}")
 
 
-def _fits(array: ArrayRef, expected: Any, role: str) -> bool:
-    if role == "record":
-        return _is_record(array) and _type_of(array) == expected
+def _fits(array: ArrayRef, dtype: np.dtype, expected: ArgumentType) -> bool:
+    if not isinstance(expected, ArrayType):
+        return isinstance(expected, RecordType) and _is_record(array) and dtype == expected.dtype
     # Numba takes an array of any type for the declared one. Here only the sign may differ.
-    alike = typesystem.scalar_type(array.dtype) == expected.dtype or (
-        array.dtype.kind in "iu" and str(expected.dtype).removeprefix("u") == f"int{8 * array.itemsize}"
+    wanted = expected.dtype
+    alike = dtype == wanted or (
+        dtype.kind in "iu" and wanted.kind in "iu" and dtype.itemsize == wanted.itemsize
     )
-    same = alike and array.ndim == expected.ndim
-    return bool(
-        same
-        and (expected.layout in ("A", array.layout) or (expected.layout == "F" and array.T.layout == "C"))
-    )
+    ordered = expected.layout in ("A", array.layout) or (expected.layout == "F" and array.T.layout == "C")
+    return bool(alike and array.ndim == expected.ndim and ordered)
 
 
 def _check_alignment(label: str, array: ArrayRef) -> None:
@@ -174,8 +174,6 @@ def _check_alignment(label: str, array: ArrayRef) -> None:
 
 def _scalar(value: Any, dtype: np.dtype) -> Term | None:
     """Convert as Numba's launch does: ints wrap and floats round, but a float never becomes an int."""
-    if isinstance(value, enum.Enum):
-        value = as_expr(value.value)
     if not isinstance(value, Term):
         return None
     if value.dtype == dtype:
@@ -202,21 +200,16 @@ def _check_bounds(code: Code, config: LaunchConfig) -> None:
 
 def _with_access(code: Code, leaves: list[Argument]) -> Iterator[Argument]:
     """Mark what the kernel may write, and add the arrays that it took from globals and closures."""
-    position = 0
-    for leaf in leaves:
-        # Numba flattens an array to meminfo, parent, size, itemsize, data, shape and strides.
-        written = position + (4 if leaf.role == "array" else 0) in code.written
-        if written and isinstance(leaf.value, ArrayRef) and not leaf.value.storage.writable:
+    written = {code.slots[position].argument for position in code.facts.written}
+    for n, leaf in enumerate(leaves):
+        if n in written and isinstance(leaf.value, ArrayRef) and not leaf.value.storage.writable:
             raise ValueError(f"{leaf.label} is read-only, but the kernel may write it")
-        yield leaf._replace(written=written)
-        is_complex = leaf.role == "scalar" and leaf.value.dtype.kind == "c"
-        position += 5 + 2 * leaf.value.ndim if leaf.role == "array" else 1 + is_complex
-    assert position == len(code.parameters), "the arguments do not match Numba's prototype"
+        yield leaf._replace(written=True) if n in written else leaf
     label = f"a device array in a global or closure of kernel {code.name!r}"
-    for position, group in enumerate(code.captured, len(code.parameters)):
+    for slot, group in zip(code.slots[len(code.slots) - len(code.captured) :], code.captured):
         for n, array in enumerate(group):
             role = "alias" if n else "captured"
-            yield Argument(label, role, require_array(array, label), position in code.written)
+            yield Argument(label, role, require_array(array, label), slot.argument in written)
 
 
 def _core_arguments(kernel: Any, args: Any) -> Iterator[Argument]:
@@ -249,7 +242,7 @@ def _core_argument(label: str, value: Any) -> Argument:
         # A struct can hide a pointer.
         role = "bytes" if isinstance(value, ctypes._SimpleCData) else "pointer"
         return Argument(label, role, value.tobytes() if isinstance(value, np.void) else bytes(value), True)
-    value = _normalized(value, label)
+    value = _normalized(value, label, DEFAULT)
     if isinstance(value, ArrayRef) and not value.picks:
         return Argument(label, "record", value, value.storage.writable)
     if not isinstance(value, Term | ArrayRef):

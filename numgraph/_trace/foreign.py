@@ -12,7 +12,7 @@ from numgraph import _checks as check
 from numgraph._driver.exchange import Exported, device_interface, is_tensor
 from numgraph._driver.interop import read_bytes
 from numgraph._errors import refusal
-from numgraph._frontends.numba.typesystem import device_strides
+from numgraph._frontends.registry import DEFAULT
 from numgraph._graph.arrays import ArrayRef, Storage, c_strides, host_buffer, host_view
 from numgraph._graph.expr import Term
 from numgraph._trace.current import current_graph
@@ -68,7 +68,7 @@ def as_array(value: Any) -> ArrayRef | None:
             value,
             address,
             interface["shape"],
-            device_strides(value, interface),
+            DEFAULT.strides_of(value, interface),
             dtype,
             not readonly,
         )

@@ -15,7 +15,7 @@ from typing import Any
 from numgraph._driver import interop
 from numgraph._driver.calls import call, cu
 from numgraph._driver.context import Context, Resource, open_context
-from numgraph._frontends.numba import hooks
+from numgraph._frontends.registry import DEFAULT
 from numgraph._python.patching import Patches
 
 #: The libraries keep the memory that was used on a stream for that stream, so streams are used again.
@@ -31,7 +31,7 @@ class Caught:
 def _without_waits(cupy: Any, torch: Any) -> Patches:
     """A wait for the GPU is harmless in a body, but CUDA forbids it during a capture."""
     patches = Patches()
-    hooks.skip_waits(patches)
+    DEFAULT.skip_waits(patches)
     waits = []
     if cupy is not None:
         streams = (cupy.cuda.Stream, cupy.cuda.ExternalStream, cupy.cuda.Device)

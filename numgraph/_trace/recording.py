@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numgraph._config import ForAllConfig, LaunchConfig
 from numgraph._errors import DeviceError, refusal
-from numgraph._frontends.numba.hooks import make_patches
-from numgraph._frontends.numba.occupancy import forall_block
+from numgraph._frontends.registry import DEFAULT
 from numgraph._graph.arrays import ArrayRef
 from numgraph._trace.arguments import make_launch
 from numgraph._trace.current import current_graph
@@ -51,8 +50,9 @@ class _Recorder:
         if block:
             return self.launch(kernel, -(-count // block), block, shared, args)
         code = make_launch(kernel, ForAllConfig(1, 1), args).code
+        assert code is not None
         with patches.applied(False):
-            block = forall_block(kernel, code, shared, _has_gpu())
+            block = DEFAULT.forall_block(kernel, code, shared, _has_gpu())
         return _graph().launch(kernel, ForAllConfig.cover(count, block, shared_memory=shared), *args)
 
     def get(self, array: Any, index: Any, view: Callable[[], Any]) -> Any:
@@ -74,4 +74,4 @@ class _Recorder:
         )
 
 
-patches = make_patches(_Recorder())
+patches = DEFAULT.recording(_Recorder())

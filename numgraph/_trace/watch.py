@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from numgraph._errors import Error, GraphError, Line, NoValueError, refusal, warn
-from numgraph._frontends.numba import hooks
+from numgraph._frontends import mlir
+from numgraph._frontends.registry import DEFAULT
 from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.expr import PRINTING
 from numgraph._python.authors import package_of
@@ -39,8 +40,8 @@ def _launched_by_mlir() -> None:
     warn(message)
 
 
-_numba_launches = hooks.launch_alarm(_launched_outside)
-_mlir_patches = functools.cache(lambda module: hooks.mlir_alarm(module, _launched_by_mlir))
+_numba_launches = DEFAULT.alarm(_launched_outside)
+_mlir_patches = functools.cache(lambda module: mlir.launch_alarm(module, _launched_by_mlir))
 
 
 def mlir_launches() -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numgraph import _checks as check
 from numgraph._config import CLUSTER_POLICIES, MAX_BLOCK, MAX_GRID, MAX_THREADS, Dim3, LaunchConfig
-from numgraph._frontends.numba.typesystem import is_dispatcher
+from numgraph._frontends.registry import is_kernel
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, bodies_of, predecessors, sorted_items, walk
 from numgraph._kernel.code import Code
@@ -72,7 +72,7 @@ class Space:
         """Refuse a node or a kernel that the graph does not launch."""
         for key in self.launches:
             if not any(_names(key, item) for item in walk(*body.items)):
-                shown = f"kernel {key.__name__!r}" if is_dispatcher(key) else repr(key)
+                shown = f"kernel {key.__name__!r}" if is_kernel(key) else repr(key)
                 raise ValueError(f"space names {shown}, which is no launch of this graph")
 
     def configs_for(self, item: Item) -> tuple[LaunchConfig, ...]:

@@ -1,235 +1,95 @@
-"""Runs Numba's front end: a Python function and its argument types in, LLVM IR out.
-
-The compile needs no driver and leaves nothing in the user's dispatchers. Its IR suits every
-architecture and the CPU: bounds checks are marked, so that a device can keep or drop them.
-"""
+"""numba-cuda as a `Frontend`."""
 
 from __future__ import annotations
 
-import sys
-import weakref
-import zlib
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import numpy as np
-from llvmlite import ir
-from numba import _helperlib
-from numba.cuda import cgutils, dispatcher, types
-from numba.cuda.compiler import compile_cuda
-from numba.cuda.core import callconv, config
-from numba.cuda.core.compiler_lock import global_compiler_lock
-from numba.cuda.cudadrv import nvvm
-from numba.cuda.descriptor import cuda_target
-from numba.cuda.target import CUDATargetContext
+from numba import cuda
+from numba.cuda.args import ArgHint, In
+from numba.cuda.core import config
+from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
+from numba.cuda.dispatcher import CUDADispatcher, ForAll
+from numba.cuda.typing.typeof import typeof_impl
 
-from numgraph._frontends.numba import extensions
-from numgraph._frontends.numba.fingerprint import fingerprint
-from numgraph._kernel.faults import Fault
-from numgraph._python.patching import Patches
+from numgraph import _checks as check
+from numgraph._frontends.numba import compiler, hooks, linkables, typesystem
+from numgraph._frontends.numba.source import DEFAULTS, NumbaSource
+from numgraph._kernel.code import Code
 
-#: Numba's IR depends on the architecture only below this, which is also CUDA 13's oldest.
-_CAPABILITY = (7, 5)
-BOUNDS_MARK = "ng.outside"
-#: The address of the host's version of the C function behind an array's `reshape`.
-HOST_RESHAPE: int = _helperlib.c_helpers["attempt_nocopy_reshape"]
-
-#: An exception that a kernel can raise: its class, its arguments and its (function, file, line).
-Raised = tuple[type[BaseException], tuple[Any, ...], tuple[str, str, int] | None]
-RAISED: dict[int, Raised] = {}
+#: What Numba's `forall` takes on a GPU for a kernel with few registers.
+_USUAL_BLOCK = 1024
 
 
-class Lowered(NamedTuple):
-    modules: list[str]
-    symbol: str
-    parameters: tuple[str, ...]
-    links: list[Any]
-    captured: list[Any]
-    cooperative: bool
-    #: The user's functions behind the overloads, intrinsics and lowerings that it uses.
-    extensions: tuple[Any, ...]
+class NumbaFrontend:
+    read_linkable = staticmethod(linkables.read_linkable)
+    recording = staticmethod(hooks.make_patches)
+    alarm = staticmethod(hooks.launch_alarm)
+    skip_waits = staticmethod(hooks.skip_waits)
 
+    def __init__(self) -> None:
+        self._blocks: dict[tuple[str, int, int], int] = {}
 
-@contextmanager
-def _row_stack() -> Iterator[None]:
-    """Lend NumPy 2.5 the name that numba-cuda reads while it loads its registries."""
-    missing = "row_stack" not in vars(np)
-    if missing:
-        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
-    try:
-        yield
-    finally:
-        if missing:
-            del vars(np)["row_stack"]
+    def accepts(self, value: Any) -> bool:
+        # Unlike isinstance, this runs no code of a lazy proxy.
+        return issubclass(type(value), CUDADispatcher)
 
+    def source_of(self, kernel: Any, options: Mapping[str, Any] | None = None) -> NumbaSource:
+        for name in options or ():
+            if name not in DEFAULTS:
+                raise TypeError(check.unknown("compile option", name, DEFAULTS))
+        if config.ENABLE_CUDASIM:
+            raise TypeError("NUMBA_ENABLE_CUDASIM is set; unset it, and use device='cpu' to run with no GPU")
+        if inspect.isfunction(kernel):
+            return NumbaSource(kernel, kernel, {**DEFAULTS, **(options or {})}, (), ())
+        if not self.accepts(kernel):
+            raise TypeError(f"the kernel must be a @cuda.jit function, not {check.shown(kernel)}")
+        given = kernel.targetoptions
+        if given.get("device"):
+            raise TypeError(f"{kernel.__name__!r} is a device function; only a kernel can be launched")
+        if given.get("extensions"):
+            raise TypeError(
+                f"kernel {kernel.__name__!r} has extensions=, whose host code a graph cannot repeat"
+            )
+        own = {name: given.get(name, default) for name, default in DEFAULTS.items()}
+        own |= {name: bool(own[name]) for name in ("debug", "lineinfo", "opt")}
+        own |= options or {}
+        declared = () if kernel._can_compile else tuple(kernel.overloads)
+        return NumbaSource(kernel, kernel.py_func, own, tuple(given.get("link") or ()), declared)
 
-with _row_stack():
-    from numba.cuda.np import arrayobj
+    def canonical(self, dtype: np.dtype) -> np.dtype:
+        return typesystem.canonical(dtype)
 
-_patches = Patches()
-_private_overloads: weakref.WeakKeyDictionary[Any, tuple[Hashable, Any]] = weakref.WeakKeyDictionary()
-_private_subroutines: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
-_borrowed: dict[Any, Any] = {}
-extensions.watch(_patches)
-
-
-def has_runtime() -> bool:
-    """Whether Numba's runtime is switched on, with which kernels can allocate arrays."""
-    return bool(getattr(config, "CUDA_ENABLE_NRT", False))
-
-
-@_patches.replace(dispatcher, "get_current_device")
-def _any_device(original: Callable[..., Any]) -> Any:
-    return SimpleNamespace(compute_capability=_CAPABILITY)
-
-
-@_patches.replace(dispatcher.CUDADispatcher, "get_call_template", "get_overload")
-def _with_private_overloads(original: Callable[..., Any], callee: Any, *args: Any) -> Any:
-    if callee not in _borrowed:
-        key = fingerprint(callee), has_runtime()
-        known, overloads = _private_overloads.get(callee, (None, {}))
-        users = _borrowed[callee] = callee.overloads
-        callee.overloads = overloads if known == key else {}
-        if known != key and not callee._can_compile:
-            for argtypes, declared in users.items():
-                callee.compile_device(argtypes, declared.signature.return_type)
-        _private_overloads[callee] = key, callee.overloads
-    return original(callee, *args)
-
-
-@_patches.replace(cgutils, "do_boundscheck")
-def _marked_check(original: Any, context: Any, builder: Any, index: Any, size: Any, axis: Any = None) -> None:
-    if isinstance(context.fndesc.call_conv, callconv.MinimalCallConv):
-        with builder.if_then(builder.icmp_unsigned(">=", index, size, name=BOUNDS_MARK)):
-            builder.ret(ir.IntType(32)(Fault.KERNEL_INDEX.value))
-
-
-@_patches.replace(arrayobj, "basic_indexing")
-def _checked_integers(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    return original(*args[:6], **options | {"boundscheck": True})
-
-
-@_patches.replace(cgutils, "get_item_pointer")
-def _checked_pointer(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    # Indexing asks for a check only where the context enables them, and atomics never do.
-    caller = sys._getframe(2)
-    wanted = "boundscheck" in options or caller.f_globals["__name__"].endswith(("cudaimpl", "cache_hints"))
-    # Basic indexing checks its integers itself, and an empty slice may start at the array's end.
-    if wanted and caller.f_code.co_name != "basic_indexing":
-        options["boundscheck"] = True
-    return original(*args, **options)
-
-
-@_patches.replace(cgutils, "get_item_pointer2")
-def _checked_pointer2(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    if "boundscheck" in options and sys._getframe(2).f_globals["__name__"] != cgutils.__name__:
-        options["boundscheck"] = True
-    return original(*args, **options)
-
-
-@_patches.replace(arrayobj, "make_array_flat_cls")
-def _checked_flat(original: Callable[..., Any], flat_type: Any) -> Any:
-    unchecked = original(flat_type)
-
-    def checked(name: str) -> Callable[..., Any]:
-        def access(
-            flat: Any, context: Any, builder: Any, type_: Any, array: Any, index: Any, *value: Any
-        ) -> Any:
-            wide = builder.sext(index, array.nitems.type)
-            cgutils.do_boundscheck(context, builder, wide, array.nitems)
-            return getattr(unchecked, name)(flat, context, builder, type_, array, index, *value)
-
-        return access
-
-    return type(unchecked.__name__, (unchecked,), {name: checked(name) for name in ("getitem", "setitem")})
-
-
-@_patches.replace(cgutils, "pointer_add")
-def _traceable_add(original: Any, builder: Any, pointer: Any, offset: Any, return_type: Any = None) -> Any:
-    # Numba goes through an integer, which hides from LLVM which array a store belongs to.
-    offset = ir.IntType(64)(offset) if isinstance(offset, int) else offset
-    moved = builder.gep(builder.bitcast(pointer, ir.IntType(8).as_pointer()), [offset])
-    return builder.bitcast(moved, return_type or pointer.type)
-
-
-@_patches.replace(callconv._MinimalCallHelper, "_add_exception")
-def _stable_exception(original: Any, helper: Any, kind: Any, args: Any, where: Any) -> int:
-    # Numba numbers exceptions in each function from 1, so a callee's are mistaken for the caller's.
-    status = zlib.crc32(repr((kind, args, where)).encode()) % 2**30 + Fault.FIRST_RAISED
-    RAISED[status] = kind, args or (), where
-    return status
-
-
-def contexts() -> tuple[Any, CUDATargetContext]:
-    """Return Numba's typing and target contexts, with their registries loaded."""
-    with global_compiler_lock, _row_stack():
-        cuda_target.target_context.refresh()
-        return cuda_target.typing_context, cuda_target.target_context
-
-
-def _stands_for_python(type_: Any) -> bool:
-    """Whether an argument is a module or a function, of which a callee freezes what its key does not hold."""
-    if isinstance(type_, types.BaseTuple):
-        return any(map(_stands_for_python, type_))
-    return isinstance(type_, types.Module | types.Callable)
-
-
-def _give_back(callee: Any, overloads: Any) -> None:
-    """Restore a device function's own compiles, and keep those of ours that its key accounts for."""
-    usage, ours = extensions.usage, callee.overloads
-    callee.overloads = overloads
-    consulted = usage.functions or (usage.launch is not None and usage.launch.consulted)
-    if consulted or any(_stands_for_python(type_) for argtypes in ours for type_ in argtypes):
-        _private_overloads.pop(callee, None)
-
-
-@contextmanager
-def _isolated(launch: extensions.Launch | None) -> Iterator[None]:
-    with global_compiler_lock, ExitStack() as undo:
-        _, context = contexts()
-        undo.callback(setattr, context, "cached_internal_func", context.cached_internal_func)
-        context.cached_internal_func = _private_subroutines[has_runtime()]
-        extensions.usage.begin(launch)
-        undo.callback(extensions.usage.begin, None)
-        try:
-            with _patches.applied():
-                yield
-        finally:
-            while _borrowed:
-                _give_back(*_borrowed.popitem())
-
-
-def lower(
-    func: Callable[..., Any],
-    argtypes: tuple[Any, ...],
-    options: dict[str, Any],
-    launch: extensions.Launch | None,
-) -> Lowered:
-    """Compile `func` as a kernel's body. Raises whatever Numba raises."""
-    nvvm_options = {"fastmath": options["fastmath"], "opt": 3 if options["opt"] else 0}
-    if options["debug"]:
-        nvvm_options["g"] = None
-    with _isolated(launch):
-        result = compile_cuda(
-            func,
-            types.void,
-            argtypes,
-            debug=options["debug"],
-            lineinfo=options["lineinfo"],
-            fastmath=options["fastmath"],
-            nvvm_options=nvvm_options,
-            cc=_CAPABILITY,
+    def unwrap(self, argument: Any) -> tuple[Any, bool]:
+        return (
+            (argument.value, isinstance(argument, In)) if isinstance(argument, ArgHint) else (argument, False)
         )
-        library, symbol = result.library, result.fndesc.llvm_func_name
-        modules = {id(module): module for module in library.modules}
-        return Lowered(
-            modules=[nvvm.llvm_replace(str(module)) for module in modules.values()],
-            symbol=symbol,
-            parameters=tuple(str(arg.type) for arg in library.get_function(symbol).args[1:]),
-            links=list(library._linking_files),
-            captured=list(library.referenced_objects.values()),
-            cooperative=library.use_cooperative,
-            extensions=tuple(extensions.usage.functions),
-        )
+
+    def strides_of(self, array: Any, interface: Mapping[str, Any]) -> Any:
+        # Numba's interface calls a broadcast array contiguous.
+        if isinstance(array, DeviceNDArrayBase) and any(
+            n > 1 and not s for n, s in zip(array.shape, array.strides)
+        ):
+            return array.strides
+        return interface.get("strides")
+
+    def forall_block(self, kernel: Any, code: Code, shared: int, on_gpu: bool) -> int:
+        """Ask Numba, since the answer depends on the registers of its own build of the kernel."""
+        if not on_gpu:
+            return min((_USUAL_BLOCK, *code.options.launch_bounds[:1]))
+        key = code.digest, shared, cuda.get_current_device().id
+        if key not in self._blocks:
+            compiler.contexts()
+            # A dispatcher of its own, so that the user's does not freeze today's globals.
+            own = CUDADispatcher(kernel.py_func, targetoptions=kernel.targetoptions)
+            own.compile(code.signature)
+            self._blocks[key] = int(ForAll(own, 1, 0, 0, shared)._compute_thread_per_block(own))
+        return self._blocks[key]
+
+    def explain_untyped(self, cls: type, message: str) -> None:
+        def refuse(value: Any, context: Any) -> NoReturn:
+            raise ValueError(f"{value} {message}")
+
+        typeof_impl.register(cls, refuse)

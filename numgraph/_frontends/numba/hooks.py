@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from numba import cuda
 from numba.cuda import api, dispatcher
 from numba.cuda.cudadrv import devicearray, driver
 from numba.cuda.kernels.reduction import Reduce
 
+from numgraph._frontends.interface import Recorder
 from numgraph._python.patching import Patches
 
 Original = Callable[..., Any]
-
-
-class Recorder(Protocol):
-    def launch(self, kernel: Any, grid: Any, block: Any, shared: int, args: tuple[Any, ...]) -> Any: ...
-    def forall(self, kernel: Any, count: Any, block: Any, shared: int, args: tuple[Any, ...]) -> Any: ...
-    def get(self, array: Any, index: Any, view: Callable[[], Any]) -> Any: ...
-    def set(self, array: Any, index: Any, value: Any) -> None: ...
-    def copy(self, dst: Any, src: Any, now: Callable[[], Any]) -> None: ...
-    def host_read(self, what: str) -> None: ...
 
 
 def make_patches(recorder: Recorder) -> Patches:
@@ -105,19 +97,5 @@ def launch_alarm(alarm: Callable[[str], None]) -> Patches:
     def launch(original: Original, config: Any, *args: Any) -> Any:
         alarm(config.dispatcher.__name__)
         return original(config, *args)
-
-    return patches
-
-
-def mlir_alarm(descriptor: Any, alarm: Callable[[], None]) -> Patches:
-    """Do the same for numba-cuda-mlir, whose launches all pass through this module of its."""
-    patches = Patches()
-
-    @patches.replace(descriptor._ArgMarshaller, "__call__")
-    @patches.replace(descriptor._ForAll, "__call__")
-    def launch(original: Original, *args: Any) -> Any:
-        alarm()
-        with patches.applied(False):
-            return original(*args)
 
     return patches

@@ -1,74 +1,32 @@
-"""Numba's dispatchers and types, in numgraph's terms."""
+"""Converts between numgraph's argument types and Numba's, and knows how Numba passes each."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numba.cuda import types, typing
-from numba.cuda.args import ArgHint, In
-from numba.cuda.core import config, sigutils
-from numba.cuda.cudadrv.devicearray import DeviceNDArrayBase
-from numba.cuda.dispatcher import CUDADispatcher
+from numba.cuda.core import sigutils
 from numba.cuda.np import numpy_support
-from numba.cuda.typing.typeof import Purpose, typeof, typeof_impl
+from numba.cuda.typing.typeof import Purpose, typeof
 
 from numgraph import _checks as check
-from numgraph._frontends.numba.frontend import contexts
+from numgraph._frontends.numba.compiler import contexts
+from numgraph._kernel.types import (
+    ArgumentType,
+    ArrayType,
+    EnumType,
+    Part,
+    PointerType,
+    RecordType,
+    ScalarType,
+    Slot,
+    TupleType,
+)
 
 Signature = tuple[Any, ...]
-
-_DEFAULTS: dict[str, Any] = {
-    "debug": False,
-    "fastmath": False,
-    "launch_bounds": None,
-    "lineinfo": False,
-    "lto": None,
-    "max_registers": None,
-    "opt": True,
-    "shared_memory_carveout": None,
-}
-
-
-class Source(NamedTuple):
-    """A Python kernel with its decorator's settings. `declared` is empty if it takes any types."""
-
-    func: Callable[..., Any]
-    options: dict[str, Any]
-    link: tuple[Any, ...]
-    declared: tuple[Signature, ...]
-
-
-def is_dispatcher(value: Any) -> bool:
-    # Unlike isinstance, this runs no code of a lazy proxy.
-    return issubclass(type(value), CUDADispatcher)
-
-
-def source_of(kernel: Any, overrides: dict[str, Any] | None = None) -> Source:
-    """Read a `@cuda.jit` kernel, or a plain function, with `overrides` on top of its options."""
-    for name in overrides or ():
-        if name not in _DEFAULTS:
-            raise TypeError(check.unknown("compile option", name, _DEFAULTS))
-    if config.ENABLE_CUDASIM:
-        raise TypeError("NUMBA_ENABLE_CUDASIM is set; unset it, and use device='cpu' to run with no GPU")
-    if isinstance(kernel, Source):
-        return kernel
-    if inspect.isfunction(kernel):
-        return Source(kernel, _DEFAULTS | (overrides or {}), (), ())
-    if not is_dispatcher(kernel):
-        raise TypeError(f"the kernel must be a @cuda.jit function, not {check.shown(kernel)}")
-    given = kernel.targetoptions
-    if given.get("device"):
-        raise TypeError(f"{kernel.__name__!r} is a device function; only a kernel can be launched")
-    if given.get("extensions"):
-        raise TypeError(f"kernel {kernel.__name__!r} has extensions=, whose host code a graph cannot repeat")
-    options = {name: given.get(name, default) for name, default in _DEFAULTS.items()}
-    options |= {name: bool(options[name]) for name in ("debug", "lineinfo", "opt")}
-    declared = () if kernel._can_compile else tuple(kernel.overloads)
-    return Source(kernel.py_func, options | (overrides or {}), tuple(given.get("link") or ()), declared)
 
 
 def read_signature(signature: Any) -> Signature:
@@ -93,55 +51,76 @@ def best_match(declared: Sequence[Signature], given: Signature) -> Signature | N
     return None if best is None else tuple(best.args)
 
 
-def explain_untyped(cls: type, message: str) -> None:
-    """Let Numba say `message` where it finds a `cls`, for which it has no type."""
-
-    def refuse(value: Any, context: Any) -> NoReturn:
-        raise ValueError(f"{value} {message}")
-
-    typeof_impl.register(cls, refuse)
-
-
-def type_of(value: Any) -> Any:
-    return typeof(value, Purpose.argument)
-
-
-@functools.lru_cache(maxsize=1024)
-def scalar_type(dtype: np.dtype) -> Any:
+def _scalar(dtype: np.dtype) -> Any:
     return types.float16 if dtype == np.float16 else numpy_support.from_dtype(dtype)
 
 
-@functools.lru_cache(maxsize=1024)
-def array_type(dtype: np.dtype, ndim: int, layout: str, readonly: bool) -> Any:
-    return types.Array(scalar_type(dtype), ndim, layout, readonly=readonly)
-
-
-def tuple_type(members: Sequence[Any], cls: type) -> Any:
-    return types.BaseTuple.from_types(members, cls)
-
-
-@functools.lru_cache(maxsize=1024)
-def role_of(numba_type: Any) -> str:
-    """Say how a kernel takes this type: "array", "record", "tuple", "enum", "pointer" or "scalar"."""
-    roles = {"array": types.Array, "record": types.Record, "tuple": types.BaseTuple, "enum": types.EnumMember}
-    roles["pointer"] = types.CPointer | types.RawPointer
-    return next((role for role, cls in roles.items() if isinstance(numba_type, cls)), "scalar")
+def _dtype(numba_type: Any) -> np.dtype:
+    """What NumPy has no type for becomes one that no argument has."""
+    try:
+        return np.dtype(np.float16) if numba_type == types.float16 else numpy_support.as_dtype(numba_type)
+    except Exception:
+        return np.dtype(np.void)
 
 
 @functools.lru_cache(maxsize=1024)
-def dtype_of(numba_type: Any) -> np.dtype:
-    return np.dtype(np.float16) if numba_type == types.float16 else numpy_support.as_dtype(numba_type)
+def canonical(dtype: np.dtype) -> np.dtype:
+    return _dtype(_scalar(dtype))
 
 
-def device_strides(array: Any, interface: dict[str, Any]) -> Any:
-    """Return a device array's strides. Numba's interface calls a broadcast array contiguous."""
-    if isinstance(array, DeviceNDArrayBase) and any(
-        n > 1 and not s for n, s in zip(array.shape, array.strides)
-    ):
-        return array.strides
-    return interface.get("strides")
+def to_numba(type_: ArgumentType) -> Any:
+    match type_:
+        case ArrayType(dtype, ndim, layout, readonly):
+            return types.Array(_scalar(dtype), ndim, layout, readonly=readonly)
+        case TupleType(members, cls):
+            return types.BaseTuple.from_types(list(map(to_numba, members)), cls)
+        case EnumType(cls):
+            return typeof(next(iter(cls)), Purpose.argument)
+    assert isinstance(type_, ScalarType | RecordType)
+    return _scalar(type_.dtype)
 
 
-def unwrap_hint(value: Any) -> tuple[Any, bool]:
-    """Open `cuda.In`, `cuda.Out` or `cuda.InOut`. Return the value, and whether it was `In`."""
-    return (value.value, isinstance(value, In)) if isinstance(value, ArgHint) else (value, False)
+@functools.lru_cache(maxsize=1024)
+def signature_of(given: tuple[ArgumentType, ...]) -> Signature:
+    return tuple(map(to_numba, given))
+
+
+def from_numba(type_: Any) -> ArgumentType:
+    match type_:
+        case types.Array():
+            return ArrayType(_dtype(type_.dtype), type_.ndim, type_.layout, not type_.mutable)
+        case types.BaseTuple():
+            return TupleType(tuple(map(from_numba, type_)))
+        case types.EnumMember():
+            return from_numba(type_.dtype)
+        case types.CPointer() | types.RawPointer():
+            return PointerType()
+    return (RecordType if isinstance(type_, types.Record) else ScalarType)(_dtype(type_))
+
+
+def _leaves(type_: Any) -> Iterator[Any]:
+    if isinstance(type_, types.BaseTuple | tuple):
+        yield from (leaf for member in type_ for leaf in _leaves(member))
+    else:
+        yield from _leaves(type_.dtype) if isinstance(type_, types.EnumMember) else (type_,)
+
+
+def _parts(leaf: Any) -> list[tuple[Part, int]]:
+    if isinstance(leaf, types.Array):
+        # The first two are its memory's owner and its Python object.
+        head = [(part, 0) for part in (Part.NULL, Part.NULL, Part.SIZE, Part.ITEMSIZE, Part.ADDRESS)]
+        return head + [(part, axis) for part in (Part.EXTENT, Part.STRIDE) for axis in range(leaf.ndim)]
+    if isinstance(leaf, types.Record):
+        return [(Part.ADDRESS, 0)]
+    return [(Part.VALUE, n) for n in range(len(contexts()[1].get_arg_packer([leaf]).argument_types))]
+
+
+def slots_of(signature: Signature, parameters: Sequence[str], captured: Sequence[int]) -> tuple[Slot, ...]:
+    """Say what each parameter holds. `captured` counts the arrays at each captured address."""
+    leaves = list(_leaves(signature))
+    parts = [(part, n, index) for n, leaf in enumerate(leaves) for part, index in _parts(leaf)]
+    slots = [Slot(type_, *part) for type_, part in zip(parameters, parts, strict=True)]
+    return (
+        *slots,
+        *(Slot("i8*", Part.ADDRESS, len(leaves) + sum(captured[:n])) for n in range(len(captured))),
+    )

@@ -1,10 +1,10 @@
-"""What a thread and the scheduler tell each other: a row of int64s for each thread."""
+"""A thread's context on the host: a row of int64s through which it and the scheduler talk."""
 
 from __future__ import annotations
 
 from numgraph._llvm.writer import Function, Value
 
-#: The hidden argument: shared memory, the mailbox, bytes of dynamic shared memory, the lane.
+#: The hidden argument: shared memory, the thread's context, bytes of dynamic shared memory, and the lane.
 HOST = "{i8*, i8*, i32, i32}"
 
 # What a thread is doing.
@@ -15,10 +15,10 @@ STATE, VALUE, MASK, SOURCE = range(4)
 #: The value of lane `SOURCE`; a bit for each lane whose value is not zero; those whose value is the
 #: thread's own; and those that took part. At a block's barrier: unused, then counts.
 PICKED, BALLOT, SAME, MEMBERS = range(4, 8)
-#: The coroutine's frame, and the index and the size of a failed bounds check.
-FRAME, INDEX, SIZE = range(8, 11)
-FIELDS = 11
+#: The coroutine's frame.
+FRAME = 8
+FIELDS = 9
 
 
-def field(f: Function, mailbox: Value, position: int) -> Value:
-    return f.offset(mailbox, 8 * position)
+def field(f: Function, context: Value, position: int) -> Value:
+    return f.offset(context, 8 * position)

@@ -1,0 +1,109 @@
+"""LLVM itself: it parses, links, verifies and transforms. Each job has a context of its own, so no lock."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from numgraph._llvm import model
+
+TRIPLE = "nvptx64-nvidia-cuda"
+DATA_LAYOUT = (
+    "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
+    "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+)
+VERSION = llvm.llvm_version_info
+#: LLVM would upgrade NVVM's intrinsics to forms that NVVM does not take, so here they go without "llvm.".
+_INTRINSIC = re.compile(r'(@"?)llvm\.nvvm\.')
+
+
+@functools.cache
+def _gpu() -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(cpu="sm_75")
+
+
+@functools.cache
+def _host_target() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple())
+
+
+def _host() -> Any:
+    features = llvm.get_host_cpu_features().flatten()
+    return _host_target().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
+    )
+
+
+#: The C functions of this process that host code may call, apart from the C library's.
+host_functions: set[str] = set()
+
+
+def add_host_function(name: str, address: int) -> None:
+    llvm.add_symbol(name, address)
+    host_functions.add(name)
+
+
+class Native(NamedTuple):
+    address: int
+    #: Keeps the code alive.
+    engine: Any
+
+
+class Unit:
+    """Modules that LLVM has linked into one and verified: every edit of a model is checked in this way."""
+
+    def __init__(self, *parts: object, host: bool = False) -> None:
+        self._machine, context = _host() if host else _gpu(), llvm.create_context()
+        self._module = whole = llvm.parse_assembly("", context)
+        whole.triple = llvm.get_process_triple() if host else TRIPLE
+        whole.data_layout = str(self._machine.target_data) if host else DATA_LAYOUT
+        for text in map(str, parts):
+            # LLVM's linker drops a linkonce function that nothing has called yet.
+            text = _INTRINSIC.sub(r"\1nvvm.", text).replace("define linkonce_odr", "define weak_odr")
+            part = llvm.parse_assembly(text, context)
+            part.triple, part.data_layout = whole.triple, whole.data_layout
+            whole.link_in(part)
+        whole.verify()
+
+    def run(self, passes: Iterable[str]) -> Unit:
+        builder = llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(speed_level=2))
+        manager = llvm.create_new_module_pass_manager()
+        for name in passes:
+            getattr(manager, f"add_{name}_pass")()
+        manager.run(self._module, builder)
+        return self
+
+    def inline_into(self, name: str) -> Unit:
+        """Leave only this function, and those that call themselves."""
+        for function in self._module.functions:
+            if not function.is_declaration and function.name != name:
+                function.linkage = "internal"
+                function.add_function_attribute("alwaysinline")
+        return self.run(["always_inliner", "global_dead_code_eliminate"])
+
+    def model(self) -> model.Module:
+        return model.read(str(self.run(["instruction_namer"])._module))
+
+    def jit(self, name: str) -> Native:
+        """Optimize for the host, and compile."""
+        builder = llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(speed_level=2))
+        builder.getModulePassManager().run(self._module, builder)
+        engine = llvm.create_mcjit_compiler(self._module, _host())
+        engine.finalize_object()
+        return Native(engine.get_function_address(name), engine)
+
+
+@functools.lru_cache(maxsize=1024)
+def size_of(type_: str) -> int:
+    """Return the bytes that a value of an LLVM type takes."""
+    module = llvm.parse_assembly(f"@v = external global {type_}", llvm.create_context())
+    variable = module.get_global_variable("v")
+    return int(llvm.create_target_data(DATA_LAYOUT).get_abi_size(variable.global_value_type))

@@ -1,0 +1,122 @@
+"""The pass that lays out the blocks of a large launch to suit the memory.
+
+A real block that does the work of several has the loads of several cells in flight at once. And a launch
+that starts where the one before it ended finds that part of the arrays still in the cache.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from numgraph._config import Dim3, LaunchConfig, launch_threads
+from numgraph._graph import ops
+from numgraph._graph.arrays import overlap
+from numgraph._graph.blueprint import Body, Item, walk_once
+from numgraph._graph.rotation import Rotation
+from numgraph._optimize import writer
+from numgraph._optimize.explain import How, Note
+from numgraph._optimize.region import Extent, Region, covering, outline_inner
+from numgraph._plan.steps import Settings
+
+#: The threads of one point from which its arrays may exceed the cache.
+_LEAST_REVERSED = 2**20
+#: From so many threads, a quarter of the blocks still give every multiprocessor several rounds.
+_LEAST_TILED = 2**22
+#: A thread with more loads than this has enough of them in flight by itself.
+_MOST_LOADS = 16
+_ONE = (1, 1, 1)
+
+
+def _is_large(item: Item) -> bool:
+    return isinstance(item.op, ops.Launch) and launch_threads(item.op.config) >= _LEAST_REVERSED
+
+
+def _obstacle(op: ops.Launch) -> str:
+    assert op.code is not None
+    if op.config.cluster or op.config.cooperative:
+        return "is launched in clusters or cooperatively"
+    if op.barrier:
+        return "takes a raw pointer"
+    if any(array.address % array.dtype.alignment for array, _ in op.arrays()):
+        return "works on a copy of an array that is not aligned"
+    return (
+        op.code.tie
+        or op.code.unpinnable
+        or "has a loop, in which it could wait for an earlier block" * bool(op.code.facts.loops)
+    )
+
+
+def _stay_apart(op: ops.Launch, rotations: Sequence[Rotation]) -> bool:
+    """Whether no array that is written overlaps another, in any pass of the loops around the launch."""
+    arrays = [(covering(array), written) for array, written in op.arrays()]
+    # Equal views share one parameter.
+    pairs = [
+        (a, b) for (a, written), (b, _) in itertools.permutations(arrays, 2) if written and a.key != b.key
+    ]
+    for rotation in reversed(rotations):
+        turned = (
+            (rotation.after(n, a), rotation.after(n, b)) for n in range(rotation.period) for a, b in pairs
+        )
+        pairs = list({(a.key, b.key): (a, b) for a, b in turned}.values())
+    return not any(overlap(a, b) for a, b in pairs)
+
+
+def _tile(op: ops.Launch, rotations: Sequence[Rotation]) -> Dim3:
+    assert op.code is not None
+    loads = sum(count for name, count in op.code.facts.operations.items() if name.startswith("load "))
+    if op.code.options.max_registers or op.code.options.launch_bounds or loads > _MOST_LOADS:
+        return _ONE
+    if launch_threads(op.config) < _LEAST_TILED or not _stay_apart(op, rotations):
+        return _ONE
+    x, y = (2 - blocks % 2 for blocks in op.config.grid[:2])
+    return x, y, 1
+
+
+def _laid_out(item: Item, rotations: Sequence[Rotation], settings: Settings) -> tuple[ops.Launch, str]:
+    op = item.op
+    assert isinstance(op, ops.Launch) and op.code is not None
+    if obstacle := _obstacle(op):
+        return op, f"Its blocks keep their order, because the kernel {obstacle}."
+    tile, config = _tile(op, rotations), op.config
+    real = LaunchConfig(
+        tuple(blocks // count for blocks, count in zip(config.grid, tile)),
+        config.block,
+        shared_memory=config.shared_memory,
+        priority=config.priority,
+        cluster_policy=config.cluster_policy,
+    )
+    planned = outline_inner([item], settings)
+    region = Region(
+        op.name,
+        planned,
+        Extent.THREAD,
+        real,
+        op.code.options,
+        tile=tile,
+        alternates=True,
+        disjoint=tile != _ONE,
+    )
+    text = "Its blocks run backwards in every other launch, to begin with what is still in the cache."
+    return writer.write(region), text + f" Each block does the work of {math.prod(tile)}." * (tile != _ONE)
+
+
+def lay_out_blocks(body: Body, settings: Settings, notes: dict[int, Note]) -> Body:
+    if not any(map(_is_large, walk_once(*body.items))):
+        return body
+
+    def visit_body(inner: Body, rotations: tuple[Rotation, ...]) -> Body:
+        return inner._replace(items=tuple(visit(item, rotations) for item in inner.items))
+
+    def visit(item: Item, rotations: tuple[Rotation, ...]) -> Item:
+        op = item.op
+        if isinstance(op, ops.Embed):
+            return item._replace(op=ops.Embed(op.child._replace(body=visit_body(op.child.body, rotations))))
+        if isinstance(op, ops.Launch) and op.code and _is_large(item):
+            op, text = _laid_out(item, rotations, settings)
+            notes[item.serial] = Note(How.ALONE, text)
+        rotations += (op.rotation,) if isinstance(op, ops.Loop) and op.cycles else ()
+        return item._replace(op=op, bodies=tuple(visit_body(inner, rotations) for inner in item.bodies))
+
+    return visit_body(body, ())

@@ -1,0 +1,258 @@
+"""Writes a region as one kernel, and returns an ordinary launch of it, with true reads and writes.
+
+Each of its launches becomes calls of its stub, for threads that see the indices that they would have had.
+Its loops and branches become the kernel's own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+
+from numgraph._config import launch_threads
+from numgraph._graph.arrays import ArrayRef, Storage, all_bytes
+from numgraph._graph.ops import Argument, Given, Launch
+from numgraph._kernel import threads, toolkit
+from numgraph._kernel.code import NormalForm, RegionCode
+from numgraph._kernel.entry import run_control
+from numgraph._kernel.facts import unknown
+from numgraph._kernel.instructions import write_stub
+from numgraph._kernel.normal import thread_type
+from numgraph._kernel.stub import stored_type
+from numgraph._kernel.types import Part, Slot
+from numgraph._llvm.writer import Module, Value, i32, i64
+from numgraph._optimize.region import PREDICATE_BYTES, Extent, Region, covering
+from numgraph._plan.steps import (
+    BatchSize,
+    Block,
+    Call,
+    Cell,
+    Conditional,
+    Control,
+    Entry,
+    Memcpy,
+    Memset,
+    Operand,
+    Predicate,
+    SiteNumber,
+)
+
+#: Up to so many threads for each real one are written out, so that their addresses are computed once.
+MOST_UNROLLED = 8
+#: Stands for the kernel's symbol until its digest is known.
+_SYMBOL = "ng_region"
+
+
+class _Parameters:
+    """The kernel's parameters, each made when an operand first needs it, and the arguments that fill them."""
+
+    def __init__(self, region: Region, module: Module) -> None:
+        self.region, self.program = region, region.outline.program
+        self.f = module.function(_SYMBOL, "i32", [thread_type(0)], "linkonce_odr", "alwaysinline")
+        self.slots: list[Slot] = []
+        self.arguments: list[Argument] = []
+        self._values: dict[Hashable, Value] = {}
+
+    def get(self, key: Hashable, slot: Slot, argument: Argument | None = None) -> Value:
+        if key not in self._values:
+            self._values[key] = self.f.add_argument(slot.type)
+            self.slots.append(slot._replace(argument=len(self.arguments)) if argument else slot)
+            self.arguments += [argument] if argument else []
+        return self._values[key]
+
+    def _memory(self, key: Hashable, array: ArrayRef) -> Value:
+        if key in self._values:
+            return self._values[key]
+        (low, high), space = array.span, array.storage.space
+        written = any(
+            a.written and a.space == space and a.low < high and low < a.high
+            for a in self.program.block.touched
+        )
+        if array.storage.kind == "allocated" and self.region.scope == Extent.BLOCK:
+            # Its allocation is inside the region, which cannot allocate.
+            array = all_bytes(Storage("scratch", array.nbytes, padded=True))
+        return self.get(key, Slot("i8*", Part.ADDRESS), Argument("an array", "record", array, written))
+
+    def address(self, array: ArrayRef) -> Value:
+        if array.storage is self.program.status:
+            return self.get(Part.STATUS, Slot("i8*", Part.STATUS))
+        if self.region.scope == Extent.BLOCK and not array.storage.foreign:
+            return self.f.offset(self._memory(array.storage, all_bytes(array.storage)), array.address)
+        return self._memory((whole := covering(array)).key, whole)
+
+    def number(self, type_: str, operand: Cell | bytes, place: Hashable) -> Value:
+        if isinstance(operand, SiteNumber):
+            index = int.from_bytes(operand, "little")
+            return self.get((Part.SITE, index), Slot(type_, Part.SITE, number=index))
+        if isinstance(operand, bytes):
+            # Constants stay arguments, so that an update needs no compile.
+            return self.get((place, operand), Slot(type_, Part.VALUE), Argument("a number", "bytes", operand))
+        term, slot = self.program.cells[operand.position], Slot(type_, Part.CELL, number=operand.offset)
+        if term.op == "param" and term.data in self.region.outline.outer:
+            term, slot = (
+                self.region.outline.outer[term.data],
+                Slot(type_, Part.VALUE, number=bool(operand.offset)),
+            )
+        return self.get((type_, operand), slot, Argument("an expression", "scalar", term))
+
+
+class _Writer:
+    def __init__(self, region: Region) -> None:
+        self.region, self.module = region, Module(toolkit.module_header())
+        self.parameters = _Parameters(region, self.module)
+        f = self.f = self.parameters.f
+        self.real = threads.unpack(f, f.args[0])
+        self.rank, self.width = self.real["tid.x"], region.config.threads
+        steps = region.outline.program.block.walk()
+        self.predicates = [step.predicate for step in steps if isinstance(step, Conditional)]
+        if region.scope == Extent.BLOCK:
+            memory = f'@"{_SYMBOL}_shared"'
+            self.module.parts.append(f"{memory} = external addrspace(3) global [0 x i8], align 128")
+            self.shared = f.let("i8*", f"addrspacecast [0 x i8] addrspace(3)* {memory} to i8*")
+        self._block(region.outline.program.block)
+        f.ret(i32(0))
+
+    def _address(self, array: ArrayRef) -> Value:
+        home = self.region.shared.get(array.storage)
+        return (
+            self.parameters.address(array)
+            if home is None
+            else self.f.offset(self.shared, home + array.address)
+        )
+
+    def _operand(self, type_: str, operand: Operand, place: Hashable) -> Value:
+        if isinstance(operand, ArrayRef):
+            return self._address(operand)
+        if isinstance(operand, Predicate | BatchSize):
+            return Value(type_, "1")
+        return self.parameters.number(type_, operand, place)
+
+    def _operands(self, step: Entry) -> list[Value]:
+        pairs = enumerate(zip(step.stub.operands, step.operands))
+        return [self._operand(stored_type(kind), operand, (id(step.stub), n)) for n, (kind, operand) in pairs]
+
+    def _barrier(self) -> None:
+        if self.region.scope == Extent.BLOCK:
+            self.f.call("void", "llvm.nvvm.barrier0")
+
+    def _block(self, block: Block) -> None:
+        for step in block.steps:
+            match step:
+                case Conditional():
+                    self._conditional(step)
+                    continue
+                case Call():
+                    self._launch(step)
+                case Control():
+                    self._control(step)
+                case Memcpy() | Memset():
+                    self._transfer(step)
+                case _:
+                    continue
+            self._barrier()
+
+    def _predicate(self, predicate: Operand) -> Value:
+        assert isinstance(predicate, Predicate)
+        return self.f.offset(self.shared, PREDICATE_BYTES * self.predicates.index(predicate))
+
+    def _holds(self, predicate: Predicate) -> Value:
+        holds = self.f.op("icmp ne", self.f.load("i32", self._predicate(predicate)), 0)
+        # Every thread must have looked before the next control step sets it again.
+        self._barrier()
+        return holds
+
+    def _conditional(self, step: Conditional) -> None:
+        f = self.f
+        if step.repeats:
+            with f.forever() as end:
+                f.break_unless(self._holds(step.predicate), end)
+                self._block(step.body)
+        else:
+            with f.when(self._holds(step.predicate)):
+                self._block(step.body)
+
+    def _control(self, step: Control) -> None:
+        f, operands = self.f, self._operands(step)
+        first = {"tid.x": i32(0), "ntid.x": i32(1)}
+        with f.when(f.op("icmp eq", self.rank, 0)):
+            run_control(
+                f,
+                step.stub,
+                first,
+                operands,
+                lambda n, holds: f.store(holds, self._predicate(step.operands[1 + n])),
+            )
+
+    def _transfer(self, step: Memcpy | Memset) -> None:
+        f, unit = self.f, len(step.pattern) if isinstance(step, Memset) else step.dst.itemsize
+        type_, dst = f"i{8 * unit}", self._address(step.dst)
+        with f.count(i64(step.dst.nbytes // unit), f.convert("zext", self.rank, "i64"), self.width) as n:
+            at = f.op("mul", n, unit)
+            if isinstance(step, Memset):
+                value = Value(type_, str(int.from_bytes(step.pattern, "little", signed=True)))
+            else:
+                value = f.load(type_, f.offset(self._address(step.src), at))
+            f.store(value, f.offset(dst, at))
+
+    def _launch(self, step: Call) -> None:
+        f, config, operands = self.f, step.config, self._operands(step)
+
+        def call(thread: threads.Thread) -> None:
+            f.call("i32", write_stub(self.module, step.stub), threads.pack(f, thread), i64(0), *operands)
+
+        total = launch_threads(config)
+        if self.region.scope == Extent.THREAD:
+            parity = (
+                self.parameters.get(Part.PARITY, Slot("i32", Part.PARITY))
+                if self.region.alternates
+                else i32(0)
+            )
+            for thread in threads.tiled(
+                f, self.real, config.grid, self.region.tile, f.op("icmp ne", parity, 0)
+            ):
+                call(thread)
+        elif total > MOST_UNROLLED * self.width:
+            with f.count(i32(total), self.rank, self.width) as number:
+                call(threads.numbered(f, number, config.grid, config.block))
+        else:
+            for first in range(0, total, self.width):
+                number = f.op("add nuw nsw", self.rank, first)
+                with f.when(f.op("icmp ult", number, total)):
+                    if BARRIER:
+                        f.do('call void asm sideeffect "", "~{memory}"()')
+                    call(threads.numbered(f, number, config.grid, config.block))
+
+
+import os
+
+BARRIER = os.environ.get("NG_BARRIER")
+
+
+def write(region: Region) -> Launch:
+    writer, program = _Writer(region), region.outline.program
+    text, parameters = str(writer.module), writer.parameters
+    symbol = "ng_" + hashlib.sha256(text.encode()).hexdigest()[:24]
+    codes = (step.stub.code for step in program.block.walk() if isinstance(step, Call))
+    callees = tuple(dict.fromkeys(code for code in codes if code))
+    # Numba adds to one source of float16 shims, so the longest of each name has all of them.
+    pieces = sorted((piece for code in callees for piece in code.links), key=lambda piece: len(piece.data))
+    written = (
+        n
+        for n, slot in enumerate(parameters.slots)
+        if slot.argument >= 0 and parameters.arguments[slot.argument].written
+    )
+    code = RegionCode(
+        name=region.name,
+        symbol=symbol,
+        slots=tuple(parameters.slots),
+        options=region.options,
+        original=(text.replace(_SYMBOL, symbol),),
+        normal=NormalForm(
+            "", "", unknown("stands for other kernels", frozenset(written))._replace(unpinnable="")
+        ),
+        links=tuple({piece.name: piece for piece in pieces}.values()),
+        callees=callees,
+        sites=tuple(program.sites),
+        disjoint=region.disjoint,
+    )
+    return Launch(code, region.config, tuple(parameters.arguments), Given())
