@@ -88,6 +88,29 @@ def test_failures_come_back(client):
         ng.sweep(shifting(), post=lambda point: 1, **call)
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_workers_of_two_arithmetics_draw_one_warning(client, tmp_path, stored):
+    pytest.importorskip("zarr")
+
+    def name_arithmetic(own):
+        from numgraph._run.device import arithmetic_of
+        from numgraph._sweep import solver
+
+        text = f"{os.getpid()}'s arithmetic"
+        solver.arithmetic_of = (lambda *_: text) if own else arithmetic_of
+        return text
+
+    call = {"device": "cpu", "client": client, "store": tmp_path / "store" if stored else None}
+    texts = "; ".join(sorted(client.run(name_arithmetic, True).values()))
+    try:
+        with pytest.warns(RuntimeWarning, match=f"last bits may differ.*{texts}") as caught:
+            result = ng.sweep(shifting(), {"offset": np.arange(64.0)}, "u", **call)
+    finally:
+        client.run(name_arithmetic, False)
+    assert result.attrs["arithmetic"] == texts
+    assert sum("last bits" in str(warning.message) for warning in caught) == 1
+
+
 def test_results_in_flight_are_bounded(client, monkeypatch):
     futures, held, submit = [], [], cluster.Cluster._submit
 

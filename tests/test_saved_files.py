@@ -60,6 +60,8 @@ def test_finished_stores_open_untouched(folder):
 
 
 def test_half_finished_stores_resume(folder):
+    # Format 1 has no record of its arithmetic, and that of format 2 names a version of CUDA.
+    warnings.filterwarnings("ignore", "the last bits may differ")
     chunks = {p: data for p, data in contents(folder).items() if p.name.startswith("c.")}
     np.testing.assert_array_equal(saved.sweep_graph(folder / "half-graph.zarr").u, GRAPH)
     np.testing.assert_array_equal(saved.sweep_model(folder / "half-model.zarr").total, MODEL @ saved.WEIGHTS)
@@ -108,9 +110,11 @@ def test_an_old_tuning_that_cannot_be_compared_leaves_out_what_could_change_a_re
 
 def test_an_old_store_that_cannot_be_compared_is_computed_again_and_then_known(first_format, monkeypatch):
     path = first_format / "half-graph.zarr"
-    np.testing.assert_array_equal(saved.sweep_graph(path).u, GRAPH)
+    with pytest.warns(RuntimeWarning, match="last bits may differ.*pinned.*unrecorded"):
+        np.testing.assert_array_equal(saved.sweep_graph(path).u, GRAPH)
     monkeypatch.setattr(recheck, "_same", None)
-    assert saved.sweep_graph(path).attrs["numgraph_format"] == 1
+    with pytest.warns(RuntimeWarning, match="last bits may differ"):
+        assert saved.sweep_graph(path).attrs["numgraph_format"] == 1
     with pytest.raises(ValueError, match=r"differs in: the kernels \('diffuse'\)\."):
         saved.sweep_graph(path, model=saved.model(step=diffuse))
 

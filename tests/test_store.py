@@ -294,7 +294,8 @@ def test_format_1_still_opens_and_resumes(path):
     shutil.copytree(TESTS / "data" / "format-1.zarr", path)
     np.testing.assert_array_equal(xarray.open_zarr(path)["count"][:, 0], [7, 7, np.nan])
     kept = files(path / "out")
-    result = ng.sweep(echo(), {"x": [1.0, 2.0, 3.0]}, ["out", "count"], device="cpu", store=path)
+    with pytest.warns(RuntimeWarning, match="last bits may differ.*unrecorded"):
+        result = ng.sweep(echo(), {"x": [1.0, 2.0, 3.0]}, ["out", "count"], device="cpu", store=path)
     np.testing.assert_array_equal(result.out[:, 0], [2, 4, 6])
     np.testing.assert_array_equal(result["count"][:, 0], np.int32([7, 7, 7]), strict=True)
     assert all(files(path / "out")[p] == kept[p] for p in kept if p.name != "zarr.json")

@@ -7,7 +7,7 @@ import functools
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from numgraph._driver import reentry
 from numgraph._errors import warn
 from numgraph._run.tracing import traced
 from numgraph._sweep import result
+from numgraph._sweep.arithmetic import ARITHMETIC, UNRECORDED, MixWarning, joined
 from numgraph._sweep.cluster import Cluster
 from numgraph._sweep.identity import Claim
 from numgraph._sweep.job import Job, Study, output_names
@@ -26,7 +27,7 @@ from numgraph._sweep.model import detach
 from numgraph._sweep.outcome import Outcome, Status
 from numgraph._sweep.points import Points
 from numgraph._sweep.recheck import recheck
-from numgraph._sweep.solver import Report, Solver
+from numgraph._sweep.solver import PointSolver, Report, Solver
 from numgraph._sweep.store import Store, store_path
 from numgraph._sweep.strategies import STRATEGIES
 from numgraph._trace.handles import is_graph
@@ -57,7 +58,7 @@ def _attribute(value: np.generic) -> Any:
     return number if value.dtype.kind == "f" and np.isfinite(value) else str(value)
 
 
-def _attributes(study: Study, solver: Solver | Cluster, report: Report, seconds: float) -> dict[str, Any]:
+def _attributes(study: Study, solver: PointSolver, report: Report, seconds: float) -> dict[str, Any]:
     params = study.first.params if study.first else {}
     return {
         **{
@@ -74,24 +75,6 @@ def _attributes(study: Study, solver: Solver | Cluster, report: Report, seconds:
         "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": _versions(),
     }
-
-
-def _accept(store: Store, study: Study, solver: Solver | Cluster) -> None:
-    """Settle what the store's identity has left open."""
-
-    def compute(span: range) -> Outcome:
-        rows = result.Rows(span, study.schema)
-        # The engines are kept for the points that are missing, so they are not sized for this one.
-        with closing(solver.solve(study, [span], Report(), False)) as outcomes:
-            for outcome in outcomes:
-                rows.put(outcome)
-        return rows.complete()
-
-    unknown, warnings = store.verdict
-    proved = not unknown or recheck(store, unknown, compute)
-    for message in warnings:
-        warn(message)
-    store.accept(proved and not warnings)
 
 
 class Sweep:
@@ -145,9 +128,8 @@ class Sweep:
             self._job = self._adjustment.job(self._job)
         self._progress = None if progress is None else check.flag(progress, "progress")
         self._store = None if store is None else store_path(store)
-        self._solver: Solver | Cluster | None = (
-            Solver(self._job) if client is None else Cluster(client, self._job)
-        )
+        self._open_solver = Solver if client is None else functools.partial(Cluster, client)
+        self._solver: PointSolver | None = self._open_solver(self._job)
         self._last: Points | None = None
         self._lock, self._busy = threading.RLock(), False
         if tuning is not None:
@@ -180,20 +162,37 @@ class Sweep:
             size = study.points.size
 
             def fill(sink: result.Rows | Store, spans: list[range]) -> dict[str, Any]:
+                mix = MixWarning(sink.arithmetics, self._store)
                 if spans:
                     with closing(solver.solve(study, spans, report, once)) as outcomes:
-                        self._gather(outcomes, sink, size, size - sum(map(len, spans)))
-                return _attributes(study, solver, report, time.perf_counter() - began)
+                        self._gather(outcomes, sink, size, size - sum(map(len, spans)), mix)
+                mix.check()
+                attrs = _attributes(study, solver, report, time.perf_counter() - began)
+                return attrs | {ARITHMETIC: joined(sink.arithmetics)}
 
             if self._store is None:
                 rows = result.Rows(range(size), study.schema)
                 return result.dataset(rows, study.points, fill(rows, [rows.span] if size else []))
             with closing(Store(self._store, study, Claim(job, study, solver.label))) as store:
-                _accept(store, study, solver)
+                self._accept(store, study, solver)
                 missing, failed = store.progress()
                 if failed:
                     warn(f"{failed} of {size} points failed in an earlier run, and `status` marks them")
                 return store.dataset(fill(store, missing))
+
+    def _accept(self, store: Store, study: Study, solver: PointSolver) -> None:
+        """Settle what the store's identity has left open."""
+        unknown, warnings = store.verdict
+        with ExitStack() as stack:
+            solvers = [solver]
+            if unknown and UNRECORDED in store.arithmetics and self._job.specialize:
+                # Points without a record nearly always have Numba's own bits, which "resident" cannot give.
+                unpinned = self._job._replace(specialize=False, strategy="auto")
+                solvers.insert(0, stack.enter_context(closing(self._open_solver(unpinned))))
+            proved = not unknown or recheck(store, unknown, study, solvers)
+        for message in warnings:
+            warn(message)
+        store.accept(proved and not warnings)
 
     def _warn_of_idle_axes(self, study: Study) -> None:
         last, self._last = self._last, study.points
@@ -205,10 +204,13 @@ class Sweep:
                 message = f"no node uses the parameter {name!r}, so its values all give the same result"
                 warn(message)
 
-    def _gather(self, outcomes: Iterator[Outcome], sink: result.Rows | Store, size: int, done: int) -> None:
+    def _gather(
+        self, outcomes: Iterator[Outcome], sink: result.Rows | Store, size: int, done: int, mix: MixWarning
+    ) -> None:
         failed, error = 0, None
         with self._bar(size, done) as advance:
             for outcome in outcomes:
+                mix.check(outcome.arithmetic)
                 sink.put(outcome)
                 failed += int(np.count_nonzero(outcome.status >= Status.FAULT))
                 error = error or outcome.error

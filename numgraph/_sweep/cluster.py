@@ -111,7 +111,7 @@ def _compute(
     warnings = solver.check(expected)
     rows, report = Rows(span, study.schema), Report()
     error = solver.fill(rows, study, report, once)
-    return rows.complete()._replace(error=error), report, solver.label, warnings
+    return rows.complete()._replace(error=error, arithmetic=solver.arithmetic), report, solver.label, warnings
 
 
 def _packed(value: Any) -> bytes:

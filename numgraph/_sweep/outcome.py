@@ -34,7 +34,9 @@ class Outcome(NamedTuple):
     variables: dict[str, np.ndarray]
     status: np.ndarray
     #: What went wrong at the first point that failed.
-    error: str | None
+    error: str | None = None
+    #: `arithmetic_of` in the process that computed the points. It is empty for what was read back.
+    arithmetic: str = ""
 
 
 def any_result(status: np.ndarray) -> bool:
@@ -98,7 +100,7 @@ def _apply(post: Post, batch: Batch, status: np.ndarray) -> tuple[dict[str, np.n
     return variables, error
 
 
-def finish(batch: Batch, post: Post | None) -> Outcome:
+def finish(batch: Batch, post: Post | None, arithmetic: str) -> Outcome:
     status = (batch.faulted * Status.FAULT).astype(np.int8)
     error = batch.first_fault and f"point {batch.points[batch.faulted.argmax()]}: {batch.first_fault}"
     variables = batch.outputs
@@ -110,4 +112,4 @@ def finish(batch: Batch, post: Post | None) -> Outcome:
     elif batch.first_fault:
         for values in variables.values():
             values[batch.faulted] = blank(values.dtype)
-    return Outcome(batch.points, variables, status, error or None)
+    return Outcome(batch.points, variables, status, error or None, arithmetic)

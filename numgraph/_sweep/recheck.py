@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 
 from numgraph._errors import warn
 from numgraph._sweep.identity import another_sweep
+from numgraph._sweep.job import Study
 from numgraph._sweep.outcome import Outcome
+from numgraph._sweep.result import Rows
+from numgraph._sweep.solver import PointSolver, Report
 from numgraph._sweep.store import Store
 
 #: No further points are begun after so many seconds.
@@ -29,9 +33,10 @@ def _agree(stored: np.ndarray, computed: np.ndarray, exactly: bool) -> bool:
 
 
 def _same(stored: Outcome, computed: Outcome, exactly: bool) -> bool:
+    if stored.variables.keys() != computed.variables.keys():
+        return False
     return np.array_equal(stored.status, computed.status) and all(
-        name in stored.variables and _agree(stored.variables[name], values, exactly)
-        for name, values in computed.variables.items()
+        _agree(stored.variables[name], values, exactly) for name, values in computed.variables.items()
     )
 
 
@@ -46,18 +51,34 @@ def _spread(count: int) -> list[int]:
     return list(order)
 
 
-def recheck(store: Store, unknown: str, compute: Callable[[range], Outcome]) -> bool:
-    """Refuse the store if a point comes out otherwise. Return whether all came out with the same bits."""
+def _compute(solver: PointSolver, study: Study, point: int) -> Outcome:
+    rows = Rows(range(point, point + 1), study.schema)
+    # The engines may be kept for the points that are missing, so they are not sized for this one.
+    with closing(solver.solve(study, [rows.span], Report(), False)) as outcomes:
+        for outcome in outcomes:
+            rows.put(outcome)
+    return rows.complete()
+
+
+def recheck(store: Store, unknown: str, study: Study, solvers: Sequence[PointSolver]) -> bool:
+    """Refuse the store if a point comes out otherwise. Return whether all came out with the same bits.
+
+    `solvers` has one for each arithmetic that a point may be of. All run the present code, so whichever
+    gives a point's bits proves as much as any other.
+    """
     finished, checked, exact, deadline = store.finished_points(), 0, True, None
     for point in finished[_spread(len(finished))].tolist():
-        stored, computed = store.read(point), compute(range(point, point + 1))
-        if not _same(stored, computed, exactly=False) or (
-            stored.variables.keys() - computed.variables.keys()
-        ):
-            raise another_sweep(
-                store.path, f"the result of point {point}, which was computed again to compare {unknown}"
-            )
-        exact, checked = exact and _same(stored, computed, exactly=True), checked + 1
+        stored, close = store.read(point), False
+        for computed in (_compute(solver, study, point) for solver in solvers):
+            if _same(stored, computed, exactly=True):
+                break
+            close |= _same(stored, computed, exactly=False)
+        else:
+            if not close:
+                what = f"the result of point {point}, which was computed again to compare {unknown}"
+                raise another_sweep(store.path, what)
+            exact = False
+        checked += 1
         # The first point also pays for the compile.
         deadline = deadline or time.perf_counter() + _SECONDS
         if time.perf_counter() > deadline:

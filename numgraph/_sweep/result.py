@@ -63,6 +63,7 @@ class Rows:
         self._declare(schema)
         self.status = np.full(len(span), Status.PENDING, np.int8)
         self.missing = len(span)
+        self.arithmetics: set[str] = set()
 
     def _declare(self, schema: Schema) -> None:
         check_room(len(self.span), schema)
@@ -99,13 +100,14 @@ class Rows:
             self.variables[name][rows] = values
         self.status[rows] = outcome.status
         self.missing -= len(outcome.points)
+        self.arithmetics.add(outcome.arithmetic)
 
     def complete(self) -> Outcome:
         """Return all the rows, blank where a point failed."""
         failed = np.flatnonzero(self.status >= Status.FAULT)
         for values in self.variables.values():
             values[failed] = blank(values.dtype)
-        return Outcome(np.arange(self.span.start, self.span.stop), self.variables, self.status, None)
+        return Outcome(np.arange(self.span.start, self.span.stop), self.variables, self.status)
 
 
 def dataset(rows: Rows, points: Points, attrs: Mapping[str, Any]) -> xarray.Dataset:

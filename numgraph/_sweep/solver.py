@@ -6,13 +6,14 @@ from collections import OrderedDict
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from numgraph._devices import open_device
 from numgraph._graph.arrays import ArrayRef
 from numgraph._plan.steps import Settings
+from numgraph._run.device import arithmetic_of
 from numgraph._sweep.engine import UNTUNED, Batch, Columns, Engine
 from numgraph._sweep.family import Family, Member
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
@@ -36,6 +37,19 @@ class Report:
     compiles: int = 0
 
 
+class PointSolver(Protocol):
+    """Computes the points of one job, in this process or in others."""
+
+    #: Of the device.
+    label: str
+    name: str
+
+    def solve(self, study: Study, spans: Iterable[range], report: Report, once: bool) -> Generator[Outcome]:
+        """Yield outcomes, each valid until the next. With `once`, no larger call will follow."""
+
+    def close(self) -> None: ...
+
+
 class Solver:
     """Keeps the engines of one job."""
 
@@ -43,13 +57,13 @@ class Solver:
         self.job = job
         self.device = open_device(job.device)
         self.label, self.name = self.device.label, self.device.name
+        self.arithmetic = arithmetic_of(self.device, job.specialize)
         self._engines: OrderedDict[Hashable, Engine] = OrderedDict()
         #: For the engine of each family: the values that are built into it.
         self._fixed: dict[Hashable, tuple[bytes | None, ...]] = {}
         self._forms: set[Any] = set()
 
     def solve(self, study: Study, spans: Iterable[range], report: Report, once: bool) -> Generator[Outcome]:
-        """Yield outcomes, each valid until the next. With `once`, no larger call will follow."""
         spans = list(spans)
         batches: Any
         if isinstance(self.job.model, Model):
@@ -66,7 +80,7 @@ class Solver:
         # If `post` raises, its traceback must not keep the lanes running.
         with closing(batches):
             for batch in batches:
-                yield finish(batch, self.job.post)
+                yield finish(batch, self.job.post, self.arithmetic)
 
     def fill(self, rows: Rows, study: Study, report: Report, once: bool) -> str | None:
         """Compute the points of `rows`. Return what went wrong at the first that failed."""

@@ -1,7 +1,7 @@
 """A Zarr store that a sweep fills chunk by chunk, and from which it resumes.
 
-Zarr replaces each file atomically, and a chunk's `status` is written after its variables. So at
-whatever moment the process dies, a point that is not pending has all of its data.
+Zarr replaces each file atomically, and a chunk's `status` is written after its variables and after the record
+of its arithmetic. So at whatever moment the process dies, a point that is not pending has all of these.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
-from numgraph._sweep import damage
+from numgraph._sweep import arithmetic, damage
+from numgraph._sweep.arithmetic import ARITHMETIC
 from numgraph._sweep.chunks import Chunks
 from numgraph._sweep.extras import require
 from numgraph._sweep.identity import ATTRIBUTE, FORMAT, Claim, Verdict
@@ -80,6 +81,8 @@ class Store:
         self._finished = False
         #: The numbers of the chunks that have lost a file, or part of one.
         self._damaged: list[int] = []
+        #: Those of the points that have a result.
+        self.arithmetics: set[str] = set()
         _check_schema(study.schema)
         for name in study.points.axes:
             _check_name(name)
@@ -87,6 +90,7 @@ class Store:
             self._check()
             self._open()
             self._damaged = self._find_damage()
+            self.arithmetics = self._read_arithmetics()
         else:
             damage.remove_drafts(path)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -154,6 +158,10 @@ class Store:
             status[span.start : span.stop] = np.ravel(self._status[self._chunks.box(span)])
         return status
 
+    def _read_arithmetics(self) -> set[str]:
+        has_results = any_result(self._read_status())
+        return arithmetic.split(self._group.attrs.get(ARITHMETIC)) if has_results else set()
+
     def finished_points(self) -> np.ndarray:
         """Return the points that have a result."""
         return np.flatnonzero(np.isin(self._read_status(), (Status.OK, Status.NOT_FINITE)))
@@ -164,7 +172,7 @@ class Store:
             name: np.reshape(self._arrays[name][box], (1, *shape)).view(dtype)
             for name, (shape, dtype) in self._schema.items()
         }
-        return Outcome(np.array([point]), variables, np.ravel(self._status[box]), None)
+        return Outcome(np.array([point]), variables, np.ravel(self._status[box]))
 
     def accept(self, proved: bool) -> None:
         """Take the store as this sweep's, and mend it. With `proved`, there is no doubt that it is."""
@@ -198,7 +206,7 @@ class Store:
         rank = len(self._points.shape)
         self._schema = {name: (self._arrays[name].shape[rank:], np.dtype(t)) for name, t in types.items()}
 
-    def _create(self, schema: Schema) -> None:
+    def _create(self, schema: Schema, *arithmetics: str) -> None:
         """Build the store beside its place and move it there, so that none is ever half made."""
         import zarr
 
@@ -210,6 +218,7 @@ class Store:
             "numgraph_format": FORMAT,
             "numgraph_variables": "{}",
             ATTRIBUTE: self._claim.identity.to_json(),
+            ARITHMETIC: arithmetic.joined(arithmetics),
         }
         if others := [name for name in coords if name not in points.dims and name.split() == [name]]:
             attrs["coordinates"] = " ".join(others)
@@ -292,7 +301,7 @@ class Store:
     def put(self, outcome: Outcome) -> None:
         self._finished = False
         if self._group is None:
-            self._create(schema_of(outcome.variables))
+            self._create(schema_of(outcome.variables), outcome.arithmetic)
         elif outcome.variables and not self._arrays:
             if any(map(any_result, [self._status[...], *(rows.status for rows in self._filling.values())])):
                 raise other_names(outcome.variables, [])
@@ -303,7 +312,8 @@ class Store:
             if number not in self._filling:
                 self._filling[number] = Rows(self._chunks.span(number), self._schema)
             variables = {name: values[share] for name, values in outcome.variables.items()}
-            self._filling[number].put(Outcome(outcome.points[share], variables, outcome.status[share], None))
+            part = outcome._replace(points=outcome.points[share], status=outcome.status[share])
+            self._filling[number].put(part._replace(variables=variables))
             if not self._filling[number].missing:
                 self._write(self._filling.pop(number))
 
@@ -320,7 +330,14 @@ class Store:
                 )
             array = self._arrays[name]
             array[box] = values.reshape((*extent, *shape)).view(array.dtype)
+        self._record(rows.arithmetics)
         self._status[box] = rows.status.reshape(extent)
+
+    def _record(self, arithmetics: set[str]) -> None:
+        self.arithmetics |= arithmetics
+        if self._group.attrs.get(ARITHMETIC) != (text := arithmetic.joined(self.arithmetics)):
+            self._group.attrs[ARITHMETIC] = text
+            _consolidate(self.path)
 
     def dataset(self, attrs: Mapping[str, Any]) -> xarray.Dataset:
         """Mark the store as finished, and open it lazily."""
@@ -338,7 +355,9 @@ class Store:
         opened = opened.set_coords(
             [name for name in self._points.coords(self._schema) if name in opened.variables]
         )
-        return opened.assign_attrs(compiles=attrs["compiles"])
+        return opened.assign_attrs(
+            {"compiles": attrs["compiles"], ARITHMETIC: opened.attrs.get(ARITHMETIC, attrs[ARITHMETIC])}
+        )
 
     def close(self) -> None:
         if self._lock is not None:

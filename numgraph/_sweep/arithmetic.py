@@ -1,0 +1,41 @@
+"""Which arithmetics computed the points of a result. Each is known by the text of `arithmetic_of`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from numgraph._errors import warn
+
+#: The attribute that lists them, in a dataset and in a store. No text holds the separator.
+ARITHMETIC, _SEPARATOR = "arithmetic", "; "
+#: Stands for the arithmetic of points that a store holds without a record.
+UNRECORDED = "the unrecorded arithmetic of an earlier numgraph"
+
+
+def joined(texts: Iterable[str]) -> str:
+    return _SEPARATOR.join(sorted(texts)) or "none"
+
+
+def split(attribute: object) -> set[str]:
+    """Read the attribute of a store that holds results."""
+    return set(attribute.split(_SEPARATOR)) if isinstance(attribute, str) and attribute else {UNRECORDED}
+
+
+class MixWarning:
+    """Warns once, as soon as the points of one result have more than one arithmetic."""
+
+    def __init__(self, stored: Iterable[str], store: Path | None) -> None:
+        self._seen, self._store, self._warned = set(stored), store, False
+
+    def check(self, *added: str) -> None:
+        self._seen.update(added)
+        if self._warned or len(self._seen) < 2:
+            return
+        self._warned = True
+        whose = "this sweep" if self._store is None else f"the store {self._store}"
+        way_out = "use workers that are alike" if self._store is None else "fill a new store with one of them"
+        warn(
+            f"the last bits may differ between the points of {whose}, since they come from more than one "
+            f"arithmetic: {joined(self._seen)}. If the bits matter, {way_out}."
+        )
