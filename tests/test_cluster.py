@@ -15,7 +15,7 @@ from numba import cuda
 from sweep_models import FIRST, shifted, shifting
 
 import numgraph as ng
-from numgraph._sweep import cluster
+from numgraph._sweep import dask
 
 distributed = pytest.importorskip("distributed")
 
@@ -49,9 +49,9 @@ def test_each_worker_compiles_once_and_lets_go(client):
     assert (results[0].attrs["device"], results[0].attrs["strategy"]) == ("cpu", "batch")
 
     def kept():
-        from numgraph._sweep import cluster
+        from numgraph._sweep import dask
 
-        return cluster._device_thread.submit(len, cluster._solvers).result()
+        return dask._device_thread.submit(len, dask._solvers).result()
 
     assert set(client.run(kept).values()) == {0}
 
@@ -112,14 +112,14 @@ def test_workers_of_two_arithmetics_draw_one_warning(client, tmp_path, stored):
 
 
 def test_results_in_flight_are_bounded(client, monkeypatch):
-    futures, held, submit = [], [], cluster.Cluster._submit
+    futures, held, submit = [], [], dask.DaskSolver._submit
 
     def counting(self, *args):
         futures.append(submit(self, *args))
         held.append(sum(not future._cleared for future in futures[1:]))
         return futures[-1]
 
-    monkeypatch.setattr(cluster.Cluster, "_submit", counting)
+    monkeypatch.setattr(dask.DaskSolver, "_submit", counting)
     ng.sweep(shifting(), {"offset": np.arange(64.0)}, "u", device="cpu", client=client)
     assert len(futures) > 16 and max(held) == 4
 

@@ -13,7 +13,7 @@ from numba.cuda.random import xoroshiro128p_uniform_float32
 from numpy.testing import assert_array_equal
 
 import numgraph as ng
-from numgraph._tune.judge import Judge, clearly_faster
+from numgraph._tune.evaluator import Evaluator, clearly_faster
 
 N = 128
 FIRST = np.arange(1, N + 1, dtype=np.int64)
@@ -216,8 +216,8 @@ def late(a, t):
 
 
 def test_the_winner_is_checked_again_on_longer_loops(monkeypatch):
-    monkeypatch.setattr(Judge, "calibrate", lambda self, budget: setattr(self, "passes", 4))
-    monkeypatch.setattr("numgraph._tune.playoff._FINAL_SECONDS", 100)
+    monkeypatch.setattr(Evaluator, "calibrate", lambda self, budget: setattr(self, "passes", 4))
+    monkeypatch.setattr("numgraph._tune.race._FINAL_SECONDS", 100)
     g = ng.Graph()
     a = g.array(FIRST, name="a")
     for t in g.loop(8):
@@ -265,7 +265,7 @@ def test_trials_are_cached_until_the_kernel_changes(monkeypatch):
     first = tune(*build(2), device="cpu")
     assert not first.trials.cached.any()
     assert not tune(*build(3), device="cpu").trials.cached.any()
-    monkeypatch.delattr("numgraph._tune.subject.Subject.prepare")
+    monkeypatch.delattr("numgraph._tune.workload.Workload.prepare")
     again = tune(*build(2), device="cpu")
     assert again.trials.cached.all() and again.speedup == first.speedup
     assert_array_equal(again.trials.seconds, first.trials.seconds)
@@ -351,7 +351,7 @@ def swept(device, step=1):
 
 @pytest.mark.parametrize("from_function", [False, True])
 def test_tunes_a_sweep(device, from_function, monkeypatch):
-    monkeypatch.setattr("numgraph._tune.sweeps._STREAMS", (1,))
+    monkeypatch.setattr("numgraph._tune.sweep_workload._STREAMS", (1,))
     source = (lambda step=1: swept(device, step)) if from_function else swept(device)
     points = {"head": [5, 6], "step": [1, 2]} if from_function else {"head": [5, 6]}
     tuning = tune(source, {triple: [ng.LaunchConfig(2, 64)]}, points=points, device=device)

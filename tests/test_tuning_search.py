@@ -9,10 +9,9 @@ import pytest
 from numba import cuda
 
 import numgraph as ng
-from numgraph._api import tune as tune_module
-from numgraph._tune import judge, playoff, search
-from numgraph._tune.space import Gpu, options_of
-from numgraph._tune.subject import Subject
+from numgraph._tune import evaluator, race, search, tuner
+from numgraph._tune.space import GpuTraits, domains_of
+from numgraph._tune.workload import Workload
 
 STEPS = 300
 SHAPES = [(2**x, 2**y, 1) for x in range(10) for y in range(10) if 6 <= x + y <= 10]
@@ -49,12 +48,12 @@ class Simulated:
     def __init__(self, monkeypatch, tmp_path):
         self.now, self.prepared, self.setup = 0.0, 0, 0.03
         clock = types.SimpleNamespace(perf_counter=lambda: self.now)
-        for module in judge, playoff, search, tune_module:
+        for module in evaluator, race, search, tuner:
             monkeypatch.setattr(module, "time", clock)
-        gpu = Gpu(0, lambda code: 56)
-        monkeypatch.setattr(Subject, "options", lambda s, c, p: options_of(s.model(c).body, s.space, gpu))
-        monkeypatch.setattr(Subject, "costs", lambda s, c: [])
-        monkeypatch.setattr(Subject, "prepare", self.prepare)
+        gpu = GpuTraits(0, lambda code: 56)
+        monkeypatch.setattr(Workload, "domains", lambda s, c, p: domains_of(s.model(c).body, s.space, gpu))
+        monkeypatch.setattr(Workload, "costs", lambda s, c: [])
+        monkeypatch.setattr(Workload, "prepare", self.prepare)
         monkeypatch.setattr(search, "_WIDTH", 16)
         monkeypatch.setenv("NUMGRAPH_CACHE", str(tmp_path))
 
@@ -70,10 +69,12 @@ class Simulated:
         unroll = settings.get("unroll", 100)
         return 1e-6 * (10 + passes * each + (4 * (passes // unroll) if passes >= 2 * unroll else 0))
 
-    def prepare(self, choice, passes):
+    def prepare(self, candidate, passes):
         self.now += self.setup
         self.prepared += 1
-        true = self.seconds({knob.name: value for knob, value in choice.items()}, min(passes or STEPS, STEPS))
+        true = self.seconds(
+            {tunable.name: value for tunable, value in candidate.items()}, min(passes or STEPS, STEPS)
+        )
 
         def time():
             drift = 1 + 0.06 * math.sin(9 * self.now + self.phase)

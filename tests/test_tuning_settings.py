@@ -10,12 +10,14 @@ from numpy.testing import assert_array_equal
 import numgraph as ng
 from numgraph._graph.blueprint import predecessors, walk
 from numgraph._graph.ops import Launch
-from numgraph._tune.choice import Knob, apply, fingerprint
-from numgraph._tune.space import Gpu, Space, block_shapes, options_of
-from numgraph._tune.trial import Trial
-from numgraph._tune.tuning import Findings
+from numgraph._settings.apply import apply
+from numgraph._settings.configuration import Setting, Tunable
+from numgraph._settings.matching import fingerprint
+from numgraph._tune.space import GpuTraits, Space, block_shapes, domains_of
+from numgraph._tune.trial import Trial, TrialStatus
+from numgraph._tune.tuning import TuningRecord
 
-GPU = Gpu(most_urgent=-5, registers=lambda code: 56)
+GPU = GpuTraits(most_urgent=-5, registers=lambda code: 56)
 
 
 @cuda.jit
@@ -36,20 +38,22 @@ def diamond(passes=3, **same):
     return g
 
 
-def options(graph, gpu=GPU):
-    return {option.knob.name: option for option in options_of(graph._blueprint().body, Space(None), gpu)}
+def domains(graph, gpu=GPU):
+    return {domain.tunable.name: domain for domain in domains_of(graph._blueprint().body, Space(None), gpu)}
 
 
-def tuning_of(graph, choice, device):
+def tuning_of(graph, candidate, device):
     with graph.instantiate(device) as sim:
         graphs = [fingerprint(graph._blueprint().body)]
         return ng.Tuning(
-            Findings(graphs, sim.device_name, {}, 1.0, "exhaustive", [], 0, [Trial(choice, "ok")])
+            TuningRecord(
+                graphs, sim.device_name, {}, 1.0, "exhaustive", [], 0, [Trial(candidate, TrialStatus.OK)]
+            )
         )
 
 
-def test_the_knobs_of_a_branching_graph():
-    found = {name: option.values for name, option in options(diamond(cluster=2)).items()}
+def test_the_tunables_of_a_branching_graph():
+    found = {name: domain.values for name, domain in domains(diamond(cluster=2)).items()}
     assert found.pop("unroll")
     assert found == {
         "add.registers": (48, 40, 32),
@@ -58,11 +62,11 @@ def test_the_knobs_of_a_branching_graph():
         "right.priority": (-5,),
         "chain": (True,),
     }
-    assert not options(diamond(), None)
+    assert not domains(diamond(), None)
 
 
 def test_what_the_user_has_set_is_left_alone():
-    found = options(diamond(cluster=2, cluster_policy="spread", priority=-1))
+    found = domains(diamond(cluster=2, cluster_policy="spread", priority=-1))
     assert not any(name.startswith("left") for name in found)
 
 
@@ -71,8 +75,8 @@ def test_a_chain_has_no_priorities():
     a = g.zeros(64)
     for _ in range(2):
         g.launch(add, ng.LaunchConfig.cover(64), a, a)
-    found = options(g)
-    assert found.keys() == {"add.launch", "add.registers"} and found["add.launch"].knob.nodes == (0, 1)
+    found = domains(g)
+    assert found.keys() == {"add.launch", "add.registers"} and found["add.launch"].tunable.nodes == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -90,29 +94,30 @@ def test_block_shapes_can_be_launched(extent, most):
 
 def test_each_setting_reaches_its_node_and_keeps_the_results(device, tmp_path):
     g = diamond()
-    choice = {option.knob: option.values[-1] for option in options(g).values()}
-    body = apply(g._blueprint().body, choice)
+    candidate = {domain.tunable: domain.values[-1] for domain in domains(g).values()}
+    body = apply(g._blueprint().body, candidate)
     launches = [item for item in walk(*body.items) if isinstance(item.op, Launch)]
     assert [item.op.config.priority for item in launches] == [-5, -5, None]
     assert {item.op.code.options.max_registers for item in launches} == {32}
     assert launches[0].serial in predecessors(body.items[0].bodies[0])[launches[1].serial]
 
-    tuning_of(g, choice, device).save(tmp_path / "t.json")
+    tuning_of(g, candidate, device).save(tmp_path / "t.json")
     with g.instantiate(device, tuning=ng.Tuning.load(tmp_path / "t.json")) as sim:
-        assert sim._state.settings.unroll == choice[Knob("unroll", "unroll")]
+        assert sim._state.settings.unroll == candidate[Tunable.of_graph(Setting.UNROLL)]
         sim.run(passes=100)
         assert_array_equal(sim.read("a"), np.full(64, 100 + 5050))
 
 
 def test_a_sweep_takes_strategy_batch_and_streams(device):
     g = diamond()
-    choice = {
-        Knob(name, name): value for name, value in {"strategy": "batch", "batch": 3, "streams": 1}.items()
+    candidate = {
+        Tunable.of_graph(Setting(name)): value
+        for name, value in {"strategy": "batch", "batch": 3, "streams": 1}.items()
     }
-    tuning = tuning_of(g, choice, device)
+    tuning = tuning_of(g, candidate, device)
     with ng.Sweep(g, ["a"], device=device, tuning=tuning) as run:
         result = run({"passes": range(7)})
-        (engine,) = run._solver._engines.values()
+        (engine,) = run._coordinator.solver._engines.values()
         assert (result.strategy, engine.capacity, len(engine.lanes)) == ("batch", 3, 1)
     assert_array_equal(result.a[:, 0], [n + n * (n + 1) // 2 for n in range(7)])
     with pytest.raises(ValueError, match="the tuning chose 'batch'"):
@@ -121,7 +126,7 @@ def test_a_sweep_takes_strategy_batch_and_streams(device):
 
 @pytest.mark.gpu
 def test_every_setting_runs_on_the_gpu(monkeypatch):
-    monkeypatch.setattr("numgraph._tune.subject.Subject.least_seconds", 0.002)
+    monkeypatch.setattr("numgraph._tune.workload.Workload.least_seconds", 0.002)
     cluster = {"cluster": 2} if cuda.get_current_device().compute_capability >= (9, 0) else {}
     g = diamond(10**9, **cluster)
     trials = ng.tune(g, device="cuda", budget=120, progress=False).trials
@@ -149,8 +154,12 @@ def test_float_atomics_need_a_tolerance():
 def test_a_tuned_sweep_runs_on_a_cluster_and_into_a_store(tmp_path):
     distributed = pytest.importorskip("distributed")
     pytest.importorskip("zarr")
-    choice = {Knob("strategy", "strategy"): "update", Knob("chain", "chain"): True}
-    options = {"device": "cpu", "tuning": tuning_of(diamond(), choice, "cpu"), "store": tmp_path / "s.zarr"}
+    candidate = {Tunable.of_graph(Setting.STRATEGY): "update", Tunable.of_graph(Setting.CHAIN): True}
+    options = {
+        "device": "cpu",
+        "tuning": tuning_of(diamond(), candidate, "cpu"),
+        "store": tmp_path / "s.zarr",
+    }
     quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from sweep_models import shifted, shifting
 
 import numgraph as ng
-from numgraph._tune.subject import Subject
+from numgraph._tune.workload import Workload
 
 
 @cuda.jit
@@ -22,8 +22,8 @@ def counting(n):
 
 
 def test_graphs_beyond_the_timed_points_are_checked(device, monkeypatch):
-    monkeypatch.setattr("numgraph._tune.sweeps._MOST_POINTS", 1)
-    monkeypatch.setattr("numgraph._tune.sweeps.SweepSubject.options", Subject.options)
+    monkeypatch.setattr("numgraph._tune.sweep_workload._MOST_POINTS", 1)
+    monkeypatch.setattr("numgraph._tune.sweep_workload.SweepWorkload.domains", Workload.domains)
     monkeypatch.setattr("numgraph._tune.space._REGISTER_STEPS", ())
     points, space = {"n": [64, 128]}, {count: [ng.LaunchConfig(1, 64), ng.LaunchConfig(1, 128)]}
     tuning = ng.tune(counting, space, points=points, budget=200, device=device, progress=False)
@@ -32,7 +32,7 @@ def test_graphs_beyond_the_timed_points_are_checked(device, monkeypatch):
 
 
 def test_an_argument_may_have_the_name_of_a_setting(monkeypatch):
-    monkeypatch.setattr("numgraph._tune.sweeps._STREAMS", ())
+    monkeypatch.setattr("numgraph._tune.sweep_workload._STREAMS", ())
     points = {"gain": [1.0, 2.0]}
     tuning = ng.tune(lambda batch=1: shifting(), {"batch": [7]}, points=points, device="cpu", progress=False)
     assert set(tuning.trials["batch.argument"]) == {None, 7} and set(tuning.trials["batch"]) == {None, 2}

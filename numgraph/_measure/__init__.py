@@ -1,1 +1,1 @@
-"""Timing and profiles."""
+"""Timing, profiles and the progress bar."""

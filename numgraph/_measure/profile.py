@@ -9,13 +9,13 @@ import numpy as np
 from numgraph._errors import refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage, host_view
-from numgraph._graph.blueprint import Body, arrays_in, walk
+from numgraph._graph.blueprint import Body, arrays_in, map_items, walk
+from numgraph._measure.running import all_bytes
 from numgraph._measure.stepping import UNTIMED, node_times
 from numgraph._plan.steps import Call
+from numgraph._run.device import Device
 from numgraph._run.mirrors import Mirrors
 from numgraph._run.state import State
-from numgraph._sweep.model import Model
-from numgraph._sweep.recipe import all_bytes
 
 if TYPE_CHECKING:
     import pandas
@@ -54,7 +54,7 @@ def _copy_of(state: State) -> Body:
     def rename(array: ArrayRef) -> ArrayRef:
         return mirrors.rename(array.replace(storage=copies.get(array.storage, array.storage)))
 
-    return Model(body, {}, {}).map(rename).body
+    return map_items(body, lambda item: item._replace(op=item.op.map(rename, lambda expr: expr)))
 
 
 def _precision_note(op: ops.Launch) -> str:
@@ -68,7 +68,7 @@ def _precision_note(op: ops.Launch) -> str:
     )
 
 
-def _launch_columns(op: ops.Launch, step: Call | None, device: Any) -> dict[str, Any]:
+def _launch_columns(op: ops.Launch, step: Call | None, device: Device) -> dict[str, Any]:
     columns: dict[str, Any] = {"grid": op.config.grid, "block": op.config.block, "note": _precision_note(op)}
     columns["shared_bytes"] = op.config.shared_memory + (op.code.static_shared if op.code else 0)
     if step is not None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from numgraph._graph.arrays import ArrayRef, Storage, host_buffer
 from numgraph._graph.blueprint import Body, arrays_in
 from numgraph._plan.steps import Program
-from numgraph._run.device import Device, Memory
+from numgraph._run.device import Device, Events, Memory
 from numgraph._run.machine import Machine, Values
 
 Owned = MutableMapping[Storage, Memory]
@@ -28,6 +27,10 @@ def finishing(machine: Machine) -> Iterator[None]:
         raise
 
 
+def all_bytes(storage: Storage) -> ArrayRef:
+    return ArrayRef(storage, 0, (storage.nbytes,), (1,), np.dtype(np.uint8))
+
+
 def fetch(machine: Machine, array: ArrayRef, values: Values) -> np.ndarray:
     """Return the contents of an owned array. Indices that are picked at run time become leading axes."""
     data, contents = host_buffer(array)
@@ -37,7 +40,7 @@ def fetch(machine: Machine, array: ArrayRef, values: Values) -> np.ndarray:
     return contents
 
 
-def timed_launch(machine: Machine, events: Any, in_graph: bool = False) -> float:
+def timed_launch(machine: Machine, events: Events | None, in_graph: bool = False) -> float:
     """Run once and return the seconds. With `in_graph`, the program's own nodes record the events."""
     stream = machine.stream
     with finishing(machine):

@@ -14,13 +14,12 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.blueprint import Body, Item, sorted_items, walk
 from numgraph._graph.expr import Origin, Term, constant, substituted
-from numgraph._measure.running import fetch, timed_launch, written_storages
+from numgraph._measure.running import all_bytes, fetch, timed_launch, written_storages
+from numgraph._measure.shorten import length_of, value_of
 from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Settings
 from numgraph._run.device import Device
 from numgraph._run.machine import Machine, Values
-from numgraph._sweep.recipe import all_bytes
-from numgraph._tune.shorten import length_of, value_of
 
 #: A node is timed so many times, unless that takes more than so many seconds.
 _SAMPLES, _PATIENCE = 9, 0.1

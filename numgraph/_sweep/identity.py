@@ -19,7 +19,7 @@ ATTRIBUTE = "numgraph_identity"
 _NEW_PATH = "give store= a new path"
 
 
-class Verdict(NamedTuple):
+class Unverified(NamedTuple):
     """What is left open about a store that was not refused."""
 
     #: In words: the parts of which only a new computation can tell whether they differ.
@@ -88,14 +88,14 @@ def _unseen(path: Path, what: str) -> str:
     )
 
 
-class Claim:
-    """A sweep that asks for a store."""
+class SweepIdentity:
+    """The identity of the sweep that asks for a store, in each format that the store may have."""
 
     def __init__(self, job: Job, study: Study, device: str) -> None:
         self._job, self._study, self._device = job, study, device
         self.identity = identify(job, study, device)
 
-    def check(self, path: Path, attrs: Mapping[str, Any]) -> Verdict:
+    def check(self, path: Path, attrs: Mapping[str, Any]) -> Unverified:
         """Refuse a store with these attributes if it holds another sweep."""
         version = attrs["numgraph_format"]
         if version == 1 and ATTRIBUTE not in attrs:
@@ -118,9 +118,9 @@ class Claim:
             for what in part.unseen
         ]
         warnings = [_changed(path, key) for key in doubtful] + [_unseen(path, what) for what in unseen[:1]]
-        return Verdict(in_words(unknown), warnings)
+        return Unverified(in_words(unknown), warnings)
 
-    def _check_format_1(self, path: Path, attrs: Mapping[str, Any]) -> Verdict:
+    def _check_format_1(self, path: Path, attrs: Mapping[str, Any]) -> Unverified:
         digests, blind = format1.digests(self._job, self._study, self._device)
         changed = [part for part, digest in digests.items() if attrs.get(f"fingerprint_{part}") != digest]
         # Another Python changes the first two. The order of the values follows the graph's.
@@ -128,8 +128,8 @@ class Claim:
         if certain := [part for part in changed if part not in open_parts]:
             raise another_sweep(path, "; ".join(format1.MEANINGS[part] for part in certain))
         if changed:
-            return Verdict("; ".join(format1.MEANINGS[part] for part in changed), [])
+            return Unverified("; ".join(format1.MEANINGS[part] for part in changed), [])
         post = self._job.post
         if post is not None and attrs.get("numgraph_post_values") != format1.reach_identity(post):
-            return Verdict("", [_changed(path, "post")])
-        return Verdict("", [_unseen(path, what) for what in blind[:1]])
+            return Unverified("", [_changed(path, "post")])
+        return Unverified("", [_unseen(path, what) for what in blind[:1]])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,13 +14,21 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
+from numgraph._settings.apply import Overrides
+from numgraph._settings.configuration import Setting, graph_setting
 from numgraph._sweep.engine import Columns
 from numgraph._sweep.model import Model, detach
 from numgraph._sweep.outcome import Post
 from numgraph._sweep.points import Points
 from numgraph._sweep.result import Schema, check_room, dims_of, point_bytes
+from numgraph._sweep.strategies import Tuned
+from numgraph._trace.handles import is_graph
 
 MOST_POINTS_AT_ONCE = 2**16
+
+
+def _unchanged(model: Model) -> Model:
+    return model
 
 
 class Job(NamedTuple):
@@ -35,6 +44,44 @@ class Job(NamedTuple):
     optimize: bool = True
     #: Whether all results are gathered in memory, and not in a store.
     in_memory: bool = False
+    tuned: Tuned = Tuned()
+    #: Applied to each graph that a model function builds. A `Model` has been through it already.
+    rewrite: Callable[[Model], Model] = _unchanged
+
+    def overridden(self, overrides: Overrides, then: Callable[[Model], Model] = _unchanged) -> Job:
+        """Return the job with the settings of a tuning or a candidate. Its graphs also go through `then`."""
+        setting = functools.partial(graph_setting, overrides.configuration)
+        strategy = setting(Setting.STRATEGY, self.strategy)
+        if self.strategy not in ("auto", strategy):
+            raise ValueError(
+                f"strategy is {self.strategy!r}, but the tuning chose {strategy!r}; leave one out"
+            )
+        tuned = Tuned(setting(Setting.UNROLL), setting(Setting.STREAMS), setting(Setting.BATCH))
+        job = self._replace(strategy=strategy, tuned=tuned)
+        if isinstance(self.model, Model):
+            return job._replace(model=_overridden(overrides, then, self.model))
+        arguments = {name: v for name, v in overrides.arguments.items() if takes_keyword(self.model, name)}
+        rewrite = functools.partial(_overridden, overrides, then)
+        return job._replace(model=functools.partial(self.model, **arguments), rewrite=rewrite)
+
+
+def _overridden(overrides: Overrides, then: Callable[[Model], Model], model: Model) -> Model:
+    return then(model._replace(body=overrides.body(model.body)))
+
+
+def takes_keyword(function: Callable[..., object], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def check_model(given: object) -> None:
+    if not is_graph(given) and not callable(given):
+        raise TypeError(f"model must be an ng.Graph or a function that returns one, not {check.shown(given)}")
+
+
+def frozen(given: Any) -> Model | Callable[..., Any]:
+    """Return a graph as it is now, or a model function itself."""
+    return detach(given) if is_graph(given) else given
 
 
 def output_names(given: Any) -> tuple[str, ...]:
@@ -128,7 +175,7 @@ class Study:
         for name in job.outputs:
             if name not in model.named:
                 raise ValueError(f"{check.unknown('array', name, model.named)} (an output needs name=)")
-        return model
+        return model if model is job.model else job.rewrite(model)
 
     def _make_default(self, job: Job) -> Model | None:
         # The defaults are no point of the sweep, so they need not work.

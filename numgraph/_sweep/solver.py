@@ -14,14 +14,13 @@ from numgraph._devices import open_device
 from numgraph._graph.arrays import ArrayRef
 from numgraph._plan.steps import Settings
 from numgraph._run.device import arithmetic_of
-from numgraph._sweep.engine import UNTUNED, Batch, Columns, Engine
+from numgraph._sweep.engine import Batch, Columns, Engine
 from numgraph._sweep.family import Family, Member
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
 from numgraph._sweep.model import Model
 from numgraph._sweep.outcome import Outcome, finish
 from numgraph._sweep.recipe import Recipe
 from numgraph._sweep.result import Rows
-from numgraph._tune.study import TunedStudy
 
 #: The graphs of a model function are built so many at a time, or as many as hold so many bytes.
 _MOST_MEMBERS, _MOST_BYTES = 1024, 2**28
@@ -110,9 +109,9 @@ class Solver:
         arrays = {name: model.named[name] for name in study.points.arrays}
         params = [name for name in study.swept if name not in arrays]
         recipe = Recipe(model, self.job.outputs, [*swept, *params], given | arrays)
-        tuned = study.tuned if isinstance(study, TunedStudy) else UNTUNED
         settings = Settings(self.job.specialize, checked=self.job.checks, optimize=self.job.optimize)
-        engine = self._engines[key] = Engine(recipe, self.device, self.job.strategy, settings, size, tuned)
+        engine = Engine(recipe, self.device, self.job.strategy, settings, size, self.job.tuned)
+        self._engines[key] = engine
         report.compiles += len(engine.forms - self._forms)
         self._forms |= engine.forms
 

@@ -23,7 +23,7 @@ from numgraph._sweep import arithmetic, damage
 from numgraph._sweep.arithmetic import ARITHMETIC
 from numgraph._sweep.chunks import Chunks
 from numgraph._sweep.extras import require
-from numgraph._sweep.identity import ATTRIBUTE, FORMAT, Claim, Verdict
+from numgraph._sweep.identity import ATTRIBUTE, FORMAT, SweepIdentity, Unverified
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Study
 from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
 from numgraph._sweep.result import Rows, Schema, dims_of, other_names, point_bytes, schema_of
@@ -70,10 +70,10 @@ def _consolidate(path: Path) -> None:
 class Store:
     """Nothing is written until there are results, and nothing at all to a store that is refused."""
 
-    def __init__(self, path: Path, study: Study, claim: Claim) -> None:
+    def __init__(self, path: Path, study: Study, sweep: SweepIdentity) -> None:
         self.path, self._points, self._schema = path, study.points, study.schema
         self._point_bytes = study.point_bytes
-        self._claim, self.verdict = claim, Verdict("", [])
+        self._sweep, self.unverified = sweep, Unverified("", [])
         self._group: Any = None
         self._arrays: dict[str, Any] = {}
         self._filling: dict[int, Rows] = {}
@@ -104,7 +104,7 @@ class Store:
             raise ValueError(
                 f"{self.path} exists and is not a store of numgraph's. Give store= a new path."
             ) from None
-        self.verdict = self._claim.check(self.path, attrs)
+        self.unverified = self._sweep.check(self.path, attrs)
         self._finished = "finished" in attrs and bool(root.get("consolidated_metadata"))
 
     def _open(self) -> None:
@@ -197,7 +197,7 @@ class Store:
                 files[number].unlink(missing_ok=True)
             self._damaged, self._finished = [], False
         if proved and not self._finished and ATTRIBUTE not in self._group.attrs:
-            self._group.attrs[ATTRIBUTE] = self._claim.identity.to_json()
+            self._group.attrs[ATTRIBUTE] = self._sweep.identity.to_json()
 
     def _read_variables(self) -> None:
         types = json.loads(self._group.attrs["numgraph_variables"])
@@ -217,7 +217,7 @@ class Store:
         attrs = {
             "numgraph_format": FORMAT,
             "numgraph_variables": "{}",
-            ATTRIBUTE: self._claim.identity.to_json(),
+            ATTRIBUTE: self._sweep.identity.to_json(),
             ARITHMETIC: arithmetic.joined(arithmetics),
         }
         if others := [name for name in coords if name not in points.dims and name.split() == [name]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,21 @@ from numgraph import _checks as check
 from numgraph._errors import warn
 from numgraph._python.authors import package_of
 from numgraph._trace.foreign import as_array, host_copy
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+
+
+class ArrowTable(Protocol):
+    def __arrow_c_stream__(self) -> object: ...
+
+
+#: What `read_points` takes. An axis that is an argument of a model function may hold anything.
+PointsLike: TypeAlias = (
+    "Mapping[str, Any] | Sequence[Mapping[str, Any]] | np.ndarray | pandas.DataFrame | xarray.Dataset"
+    " | ArrowTable"
+)
 
 MAX_POINTS = 10**9
 _FORMS = "a dict of sequences, a DataFrame, a structured array or a list of dicts"

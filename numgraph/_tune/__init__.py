@@ -1,1 +1,1 @@
-"""Tuning and profiling: the space, the search, measurement and the report."""
+"""The autotuner: the space, the search, the evaluation of candidates, and the report."""

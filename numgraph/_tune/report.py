@@ -9,28 +9,36 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._tune.choice import Knob
-from numgraph._tune.trial import STATUSES, Trial, describe, shown
+from numgraph._settings.configuration import Setting, Tunable
+from numgraph._tune.trial import Trial, TrialStatus, describe, shown
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
 
 _COLUMNS = ("status", "seconds", "spread", "samples", "speedup", "chosen", "cached", "reason")
+_T4_INVALIDITY = {
+    TrialStatus.WRONG: "correctness",
+    TrialStatus.CANNOT_COMPILE: "compile",
+    TrialStatus.CANNOT_RUN: "runtime",
+}
 _MOST_BARS = 40
 _COLOURS = {"chosen": "#1b7837", "untuned": "#444444", "correct": "#92b8d8", "rejected": "#c0392b"}
 
 
-def labels_of(trials: Sequence[Trial]) -> dict[Knob, str]:
-    """Name each knob. An argument gives way to a column or to another knob of its name."""
-    knobs = {knob for trial in trials for knob in trial.choice}
-    taken = {*_COLUMNS, *(knob.name for knob in knobs if knob.setting != "argument")}
-    return {k: k.name + ".argument" * (k.setting == "argument" and k.name in taken) for k in knobs}
+def labels_of(trials: Sequence[Trial]) -> dict[Tunable, str]:
+    """Name each tunable. An argument gives way to a column or to another tunable of its name."""
+    tunables = {tunable for trial in trials for tunable in trial.configuration}
+    taken = {*_COLUMNS, *(tunable.name for tunable in tunables if tunable.setting is not Setting.ARGUMENT)}
+    return {k: k.name + ".argument" * (k.setting is Setting.ARGUMENT and k.name in taken) for k in tunables}
 
 
 def _configurations(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """Give each trial a value for every knob: `None` where it is as in the untuned graph."""
+    """Give each trial a value for every tunable: `None` where it is as in the untuned graph."""
     labels = labels_of(trials)
-    rows = [{labels[knob]: shown(value) for knob, value in trial.choice.items()} for trial in trials]
+    rows = [
+        {labels[tunable]: shown(value) for tunable, value in trial.configuration.items()} for trial in trials
+    ]
     blank = dict.fromkeys(name for row in rows for name in row)
     return [blank | row for row in rows]
 
@@ -40,7 +48,16 @@ def table(trials: Sequence[Trial], chosen: int) -> pandas.DataFrame:
 
     untuned = trials[0].seconds
     measured = [
-        (t.status, t.seconds, t.spread, len(t.samples), untuned / t.seconds, n == chosen, t.cached, t.reason)
+        (
+            str(t.status),
+            t.seconds,
+            t.spread,
+            len(t.samples),
+            untuned / t.seconds,
+            n == chosen,
+            t.cached,
+            t.reason,
+        )
         for n, t in enumerate(trials)
     ]
     settings = pandas.DataFrame(_configurations(trials), index=range(len(trials)), dtype=object)
@@ -52,7 +69,7 @@ def t4(trials: Sequence[Trial]) -> dict[str, Any]:
         {
             "configuration": configuration,
             "times": {"compilation_time": trial.setup * 1e3, "runtimes": [s * 1e3 for s in trial.samples]},
-            "invalidity": STATUSES[trial.status],
+            "invalidity": "correct" if trial.correct else _T4_INVALIDITY[trial.status],
             "correctness": int(trial.correct),
             "objectives": ["time"],
             "measurements": [{"name": "time", "value": trial.seconds * 1e3, "unit": "ms"}] * trial.correct,
@@ -62,7 +79,7 @@ def t4(trials: Sequence[Trial]) -> dict[str, Any]:
     return {"schema_version": "1.0.0", "results": results}
 
 
-def plot(trials: Sequence[Trial], chosen: int, title: str, ax: Any) -> Any:
+def plot(trials: Sequence[Trial], chosen: int, title: str, ax: Axes | None) -> Axes:
     try:
         import matplotlib.pyplot as plt
     except ImportError:
@@ -75,7 +92,7 @@ def plot(trials: Sequence[Trial], chosen: int, title: str, ax: Any) -> Any:
     )
     kept = {0, chosen, *ranked[: _MOST_BARS * 3 // 4], *ranked[-_MOST_BARS // 4 :]}
     rows = [n for n in ranked if n in kept]
-    labels = [textwrap.fill(describe(trials[n].choice), 70, max_lines=2) for n in rows]
+    labels = [textwrap.fill(describe(trials[n].configuration), 70, max_lines=2) for n in rows]
     if ax is None:
         each = 0.34 if any("\n" in label for label in labels) else 0.22
         ax = plt.subplots(figsize=(9, 1.4 + each * len(rows)), layout="constrained")[1]

@@ -1,22 +1,21 @@
-"""The knobs of a graph, and the values worth trying for each."""
+"""The tunables of a graph, and the values worth trying for each."""
 
 from __future__ import annotations
 
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numgraph import _checks as check
 from numgraph._config import CLUSTER_POLICIES, MAX_BLOCK, MAX_GRID, MAX_THREADS, Dim3, LaunchConfig
-from numgraph._frontends.numba.typesystem import is_dispatcher
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, bodies_of, predecessors, sorted_items, walk
 from numgraph._kernel.code import Code
 from numgraph._kernel.kernel import Kernel
+from numgraph._settings.configuration import Setting, Tunable
 from numgraph._trace.handles import serial_of
-from numgraph._tune.choice import Knob
 
 #: The register counts at which one more block of a usual size fits on a multiprocessor.
 _REGISTER_STEPS = (32, 40, 48, 64, 80, 96, 128, 168)
@@ -24,13 +23,15 @@ _UNROLLS = (400, 25)
 _POWERS = tuple(2**n for n in range(11))
 
 
-class Option(NamedTuple):
-    knob: Knob
+class Domain(NamedTuple):
+    """The values to try for one tunable."""
+
+    tunable: Tunable
     #: The most promising come first. The untuned value is not among them.
     values: tuple[Any, ...]
 
 
-class Gpu(NamedTuple):
+class GpuTraits(NamedTuple):
     """What the settings that only a GPU has depend on."""
 
     most_urgent: int
@@ -72,7 +73,7 @@ class Space:
         """Refuse a node or a kernel that the graph does not launch."""
         for key in self.launches:
             if not any(_names(key, item) for item in walk(*body.items)):
-                shown = f"kernel {key.__name__!r}" if is_dispatcher(key) else repr(key)
+                shown = f"kernel {key.__name__!r}" if hasattr(key, "py_func") else repr(key)
                 raise ValueError(f"space names {shown}, which is no launch of this graph")
 
     def configs_for(self, item: Item) -> tuple[LaunchConfig, ...]:
@@ -131,8 +132,8 @@ def _side_by_side(body: Body) -> Iterator[Item]:
                 yield from _side_by_side(inner)
 
 
-def _node_options(body: Body, space: Space, gpu: Gpu | None, parallel: set[int]) -> Iterator[Option]:
-    """Like launches of one kernel share a knob, except for their priorities."""
+def _node_domains(body: Body, space: Space, gpu: GpuTraits | None, parallel: set[int]) -> Iterator[Domain]:
+    """Launches of one kernel with the same configuration share a tunable, except for their priorities."""
     groups: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
     items = list(walk(*body.items))
     for position, item in enumerate(items):
@@ -143,18 +144,20 @@ def _node_options(body: Body, space: Space, gpu: Gpu | None, parallel: set[int])
         bounds = code.options.launch_bounds if code else ()
         blocks = block_shapes(config, bounds[0] if bounds else MAX_THREADS) if config.extent else []
         given = tuple(dict.fromkeys(c for c in given if c != config))
-        found: list[tuple[str, Any, Any]] = [("launch", config, (*given, *blocks))]
+        found: list[tuple[Setting, Hashable, Sequence[Any]]] = [(Setting.LAUNCH, config, (*given, *blocks))]
         if gpu and code and not (bounds or code.options.max_registers):
-            found.append(("registers", None, [n for n in _REGISTER_STEPS if n < gpu.registers(code)][:-4:-1]))
+            found.append(
+                (Setting.REGISTERS, None, [n for n in _REGISTER_STEPS if n < gpu.registers(code)][:-4:-1])
+            )
         if gpu and config.cluster_policy is None and any(c.cluster for c in (config, *given)):
-            found.append(("cluster_policy", config, CLUSTER_POLICIES[1:]))
+            found.append((Setting.CLUSTER_POLICY, config, CLUSTER_POLICIES[1:]))
         if gpu and gpu.most_urgent and config.priority is None and item.serial in parallel:
-            found.append(("priority", position, [gpu.most_urgent]))
+            found.append((Setting.PRIORITY, position, [gpu.most_urgent]))
         for setting, apart, values in found:
             if values:
                 groups[setting, tuple(values), code or op.given.kernel, apart].append(position)
 
-    def label(setting: str, nodes: list[int]) -> str:
+    def label(setting: Setting, nodes: list[int]) -> str:
         first = items[nodes[0]]
         assert isinstance(first.op, ops.Launch)
         return f"{(len(nodes) == 1 and first.name) or first.op.name}.{setting}"
@@ -163,21 +166,21 @@ def _node_options(body: Body, space: Space, gpu: Gpu | None, parallel: set[int])
     for (setting, values, *_), nodes in groups.items():
         name = label(setting, nodes)
         name = name if labels[name] == 1 else f"{name.rpartition('.')[0]}#{nodes[0]}.{setting}"
-        yield Option(Knob(setting, name, tuple(nodes)), values)
+        yield Domain(Tunable(setting, name, tuple(nodes)), values)
 
 
-def options_of(body: Body, space: Space, gpu: Gpu | None) -> list[Option]:
-    """List the knobs of a graph. On the CPU, only its launches make a difference."""
+def domains_of(body: Body, space: Space, gpu: GpuTraits | None) -> list[Domain]:
+    """List the tunables of a graph. On the CPU, only its launches make a difference."""
     parallel = {item.serial for item in _side_by_side(body)} if gpu else set()
-    options = list(_node_options(body, space, gpu, parallel))
+    domains = list(_node_domains(body, space, gpu, parallel))
     if gpu and any(isinstance(item.op, ops.Loop) for item in walk(*body.items)):
-        options.append(Option(Knob("unroll", "unroll"), _UNROLLS))
+        domains.append(Domain(Tunable.of_graph(Setting.UNROLL), _UNROLLS))
     if parallel:
-        options.append(Option(Knob("chain", "chain"), (True,)))
-    return options
+        domains.append(Domain(Tunable.of_graph(Setting.CHAIN), (True,)))
+    return domains
 
 
-def what_would_open(body: Body, space: Space) -> str | None:
+def note_on_fixed_blocks(body: Body, space: Space) -> str | None:
     """Say which kernels have a block shape that the tuner may not change."""
     fixed = dict.fromkeys(
         item.op.name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 import statistics
 from dataclasses import dataclass
@@ -12,22 +13,31 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._config import CLUSTER_POLICIES, LaunchConfig
-from numgraph._tune.choice import OF_NODES, OF_WHOLE, Choice, Knob, config_from, keywords_of
+from numgraph._settings.configuration import (
+    OF_NODES,
+    Configuration,
+    Setting,
+    Tunable,
+    config_from,
+    keywords_of,
+)
 
-#: Each status, and the word that the T4 format has for it.
-STATUSES = {
-    "ok": "correct",
-    "slow": "correct",
-    "wrong": "correctness",
-    "cannot compile": "compile",
-    "cannot run": "runtime",
-}
+
+class TrialStatus(enum.StrEnum):
+    """Tables and saved tunings show these values."""
+
+    OK = "ok"
+    #: Correct, but given up after few samples.
+    SLOW = "slow"
+    WRONG = "wrong"
+    CANNOT_COMPILE = "cannot compile"
+    CANNOT_RUN = "cannot run"
 
 
 @dataclass
 class Trial:
-    choice: Choice
-    status: str
+    configuration: Configuration
+    status: TrialStatus
     reason: str = ""
     samples: tuple[float, ...] = ()
     #: The seconds that it took to compile and instantiate, and those that the whole trial took.
@@ -37,7 +47,7 @@ class Trial:
 
     @property
     def correct(self) -> bool:
-        return self.status in ("ok", "slow")
+        return self.status in (TrialStatus.OK, TrialStatus.SLOW)
 
     @property
     def seconds(self) -> float:
@@ -49,12 +59,13 @@ class Trial:
         return float(np.ptp(np.percentile(self.samples, (25, 75)))) if len(self.samples) > 1 else math.nan
 
     def measured(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "choice"}
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "configuration"}
 
     @classmethod
-    def read(cls, choice: Choice, fields: dict[str, Any]) -> Trial:
-        check.choice(fields["status"], "a trial's status", STATUSES)
-        return dataclasses.replace(cls(choice, **fields), samples=tuple(map(float, fields["samples"])))
+    def read(cls, configuration: Configuration, fields: dict[str, Any]) -> Trial:
+        status = check.choice(fields["status"], "a trial's status", [s.value for s in TrialStatus])
+        samples = tuple(map(float, fields["samples"]))
+        return dataclasses.replace(cls(configuration, **fields), status=TrialStatus(status), samples=samples)
 
 
 def is_plain(value: Any) -> bool:
@@ -73,15 +84,17 @@ def shown(value: Any) -> Any:
     return "[{}]".format(", ".join(f"{name}={v!r}" for name, v in keywords_of(value).items() if v))
 
 
-def describe(choice: Choice) -> str:
-    return ", ".join(f"{knob.name}={shown(value)}" for knob, value in choice.items()) or "untuned"
+def describe(configuration: Configuration) -> str:
+    return (
+        ", ".join(f"{tunable.name}={shown(value)}" for tunable, value in configuration.items()) or "untuned"
+    )
 
 
-def encode(choice: Choice) -> list[dict[str, Any]]:
+def encode(configuration: Configuration) -> list[dict[str, Any]]:
     return [
-        knob._asdict()
-        | {"value": keywords_of(value) if knob.nodes and hasattr(value, "grid") else shown(value)}
-        for knob, value in sorted(choice.items(), key=lambda pair: pair[0])
+        tunable._asdict()
+        | {"value": keywords_of(value) if tunable.nodes and hasattr(value, "grid") else shown(value)}
+        for tunable, value in sorted(configuration.items(), key=lambda pair: pair[0])
     ]
 
 
@@ -89,29 +102,31 @@ def with_tuples(value: Any) -> Any:
     return tuple(map(with_tuples, value)) if isinstance(value, list) else value
 
 
-def _value(setting: str, value: Any) -> Any:
+def _value(setting: Setting, value: Any) -> Any:
     match setting:
-        case "launch":
+        case Setting.LAUNCH:
             return config_from(value) if isinstance(value, dict) else LaunchConfig(1, value).block
-        case "priority":
-            return check.integer(value, setting)
-        case "cluster_policy":
-            return check.choice(value, setting, CLUSTER_POLICIES)
-        case "chain":
-            return check.flag(value, setting)
-        case "strategy":
-            return check.text(value, setting)
-        case "argument":
+        case Setting.PRIORITY:
+            return check.integer(value, setting.value)
+        case Setting.CLUSTER_POLICY:
+            return check.choice(value, setting.value, CLUSTER_POLICIES)
+        case Setting.CHAIN:
+            return check.flag(value, setting.value)
+        case Setting.STRATEGY:
+            return check.text(value, setting.value)
+        case Setting.ARGUMENT:
             return with_tuples(value)
-    return check.integer(value, setting, 1)
+    return check.integer(value, setting.value, 1)
 
 
-def decode(entries: list[dict[str, Any]]) -> Choice:
-    choice = {}
+def decode(entries: list[dict[str, Any]]) -> Configuration:
+    configuration = {}
     for entry in entries:
-        setting = check.choice(entry["setting"], "a setting", (*OF_NODES, *OF_WHOLE))
+        setting = Setting(check.choice(entry["setting"], "a setting", [s.value for s in Setting]))
         nodes = check.integers(entry["nodes"], "nodes", 0)
         if bool(nodes) != (setting in OF_NODES):
-            raise ValueError(f"the setting {setting!r} cannot have the nodes {list(nodes)}")
-        choice[Knob(setting, check.text(entry["name"], "name"), nodes)] = _value(setting, entry["value"])
-    return choice
+            raise ValueError(f"the setting {setting.value!r} cannot have the nodes {list(nodes)}")
+        configuration[Tunable(setting, check.text(entry["name"], "name"), nodes)] = _value(
+            setting, entry["value"]
+        )
+    return configuration

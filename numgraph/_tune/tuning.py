@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numgraph import _checks as check
-from numgraph._errors import warn
 from numgraph._graph.blueprint import Body
 from numgraph._plan.steps import Settings
-from numgraph._sweep.model import Model
+from numgraph._settings.apply import Overrides
+from numgraph._settings.matching import read_graph, written_graph
 from numgraph._tune import report
-from numgraph._tune.choice import Choice, apply, whole
-from numgraph._tune.matching import fitting_part, read_graph, written_graph
-from numgraph._tune.study import Adjustment
 from numgraph._tune.trial import Trial, decode, describe, encode, is_plain, with_tuples
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
 
 _FORMAT, _VERSION = "numgraph tuning", 2
 
 
-class Findings(NamedTuple):
+class TuningRecord(NamedTuple):
+    """All that a tuning knows. The names of the fields are the keys of its saved form."""
+
     #: The fingerprints of the graphs that the winner was checked on.
     graphs: list[str]
     device_name: str
@@ -38,7 +37,7 @@ class Findings(NamedTuple):
     trials: list[Trial]
 
 
-def _path(path: Any) -> Path:
+def _path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a path, not {check.shown(path)}")
     return Path(path)
@@ -63,39 +62,40 @@ class Tuning:
         What limited the search or the check, and what would open more choices.
     """
 
-    def __init__(self, findings: Findings) -> None:
-        if not isinstance(findings, Findings):
+    def __init__(self, record: TuningRecord) -> None:
+        if not isinstance(record, TuningRecord):
             raise TypeError("a Tuning comes from ng.tune or from ng.Tuning.load")
-        self._findings = findings
-        self._choice: Choice = findings.trials[findings.chosen].choice
-        self.speedup, self.device_name, self.search = findings.speedup, findings.device_name, findings.search
-        labels = report.labels_of(findings.trials)
-        self.settings = {labels[knob]: value for knob, value in self._choice.items()}
-        self.arguments, self.notes = dict(findings.arguments), list(findings.notes)
+        self._record = record
+        configuration = record.trials[record.chosen].configuration
+        self._overrides = Overrides(configuration, record.arguments, record.device_name, record.graphs)
+        self.speedup, self.device_name, self.search = record.speedup, record.device_name, record.search
+        labels = report.labels_of(record.trials)
+        self.settings: dict[str, Any] = {labels[tunable]: value for tunable, value in configuration.items()}
+        self.arguments, self.notes = dict(record.arguments), list(record.notes)
 
     @property
     def trials(self) -> pandas.DataFrame:
         """A row for each candidate, the untuned graph first. An empty setting is as in the untuned graph."""
-        return report.table(self._findings.trials, self._findings.chosen)
+        return report.table(self._record.trials, self._record.chosen)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each trial's speed beside the untuned graph's, and return the Matplotlib axes."""
-        gain = f"{self.speedup:.2f}x" if self._findings.chosen else "No gain beyond the noise"
+        gain = f"{self.speedup:.2f}x" if self._record.chosen else "No gain beyond the noise"
         title = f"{gain} on {self.device_name}"
-        return report.plot(self._findings.trials, self._findings.chosen, title, ax)
+        return report.plot(self._record.trials, self._record.chosen, title, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings and the trials as JSON."""
-        findings = self._findings
-        for name, value in findings.arguments.items():
+        record = self._record
+        for name, value in record.arguments.items():
             if not is_plain(value):
                 raise TypeError(
                     f"argument {name!r} is {check.shown(value)}, which JSON cannot hold. Tune over numbers, "
                     "strings or tuples, and let the model function look the rest up."
                 )
-        trials = [{"settings": encode(trial.choice), **trial.measured()} for trial in findings.trials]
-        saved = {"format": _FORMAT, "version": _VERSION, **findings._asdict(), "trials": trials}
-        saved["graphs"] = list(map(written_graph, findings.graphs))
+        trials = [{"settings": encode(trial.configuration), **trial.measured()} for trial in record.trials]
+        saved = {"format": _FORMAT, "version": _VERSION, **record._asdict(), "trials": trials}
+        saved["graphs"] = list(map(written_graph, record.graphs))
         _path(path).write_text(json.dumps(saved, indent=1) + "\n")
 
     @classmethod
@@ -112,43 +112,38 @@ class Tuning:
             saved["arguments"] = {name: with_tuples(value) for name, value in saved["arguments"].items()}
             saved["graphs"] = list(map(read_graph, saved["graphs"]))
             saved["speedup"] = float(saved["speedup"])
-            return cls(Findings(**saved))
+            return cls(TuningRecord(**saved))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read a tuning from {path}: {problem}") from None
 
     def to_t4(self, path: str | os.PathLike[str]) -> None:
         """Write the trials in T4, the autotuners' common format for results. Its times are milliseconds."""
-        _path(path).write_text(json.dumps(report.t4(self._findings.trials), indent=1) + "\n")
+        _path(path).write_text(json.dumps(report.t4(self._record.trials), indent=1) + "\n")
 
     def _applied(self, body: Body) -> Body:
-        """Return `body` with the settings, or refuse a graph that they were not checked on."""
-        return apply(body, fitting_part(self._choice, self._findings.graphs, body, self.arguments))
-
-    def _changed(self, model: Model) -> Model:
-        return model._replace(body=self._applied(model.body))
-
-    def _adjustment(self) -> Adjustment:
-        # A sweep sends this to its workers with each task, and they have no use for the other trials.
-        slim = Tuning(self._findings._replace(chosen=0, trials=[Trial(self._choice, "ok")]))
-        return Adjustment(slim._changed, self._choice, self._findings.arguments)
+        return self._overrides.body(body)
 
     def _settings(self, settings: Settings) -> Settings:
-        return dataclasses.replace(settings, unroll=whole(self._choice, "unroll", settings.unroll))
+        return self._overrides.settings(settings)
 
     def _warn_if_elsewhere(self, device_name: str) -> None:
-        if device_name != self.device_name:
-            message = f"this tuning was measured on {self.device_name}, and may not suit {device_name}"
-            warn(message)
+        self._overrides.warn_if_elsewhere(device_name)
 
     def __repr__(self) -> str:
-        count = len(self._findings.trials)
+        count = len(self._record.trials)
         head = f"{self.speedup:.2f}x on {self.device_name}, {count} trial{'s' * (count > 1)}, {self.search}"
-        return "\n".join([f"<Tuning: {describe(self._choice)}; {head}>", *self.notes])
+        return "\n".join([f"<Tuning: {describe(self._overrides.configuration)}; {head}>", *self.notes])
+
+
+def overrides_of(tuning: object) -> Overrides | None:
+    """Read the argument `tuning=`."""
+    if tuning is not None and not isinstance(tuning, Tuning):
+        hint = "; read a saved one with ng.Tuning.load" * isinstance(tuning, str | os.PathLike)
+        raise TypeError(f"tuning must be an ng.Tuning, not {check.shown(tuning)}{hint}")
+    return None if tuning is None else tuning._overrides
 
 
 def read_tuning(value: Any) -> Tuning | None:
-    if value is not None and not isinstance(value, Tuning):
-        hint = "; read a saved one with ng.Tuning.load" * isinstance(value, str | os.PathLike)
-        raise TypeError(f"tuning must be an ng.Tuning, not {check.shown(value)}{hint}")
+    overrides_of(value)
     return value

@@ -11,7 +11,7 @@ from numgraph._graph.blueprint import Body, Item, bodies_of
 from numgraph._graph.expr import INT, Term, constant
 from numgraph._plan import host
 from numgraph._run.machine import Values
-from numgraph._tune.choice import with_bodies
+from numgraph._settings.apply import with_bodies
 
 
 class Shortened(NamedTuple):

@@ -1,30 +1,31 @@
-"""A sweep as the subject of tuning."""
+"""A sweep as the workload that is tuned."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from numgraph._kernel import cache
+from numgraph._measure.shorten import shorten
+from numgraph._run.device import Device
 from numgraph._run.values import defaults
+from numgraph._settings.apply import Overrides
+from numgraph._settings.configuration import Configuration, Setting, Tunable
+from numgraph._settings.matching import fingerprint
 from numgraph._sweep.family import Member
 from numgraph._sweep.identity import identify
-from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
-from numgraph._sweep.model import Model, detach
+from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, frozen, pieces
+from numgraph._sweep.model import Model
 from numgraph._sweep.points import Points
 from numgraph._sweep.result import Rows
 from numgraph._sweep.solver import Report, Solver
 from numgraph._sweep.strategies import STRATEGIES
-from numgraph._trace.handles import is_graph
-from numgraph._tune.choice import Choice, Knob, apply, fingerprint
 from numgraph._tune.compare import written_names
-from numgraph._tune.shorten import shorten
-from numgraph._tune.space import Option, Space
-from numgraph._tune.study import Adjustment, TunedStudy
-from numgraph._tune.subject import Run, Subject
+from numgraph._tune.space import Domain, Space
+from numgraph._tune.workload import Run, Workload
 
 #: A trial runs the first points: at most so many, and as many as give so many bytes.
 _MOST_POINTS, _MOST_BYTES = 4096, 2**28
@@ -57,49 +58,49 @@ class SweepRun:
         return {"the points' status": np.concatenate([rows.status for rows in parts])} | variables
 
 
-class SweepSubject(Subject):
+class SweepWorkload(Workload):
     least_seconds = 0.04
 
     def __init__(
-        self, model: Any, space: Space, outputs: Sequence[str] | None, device: Any, points: Any
+        self, model: Any, space: Space, outputs: Sequence[str] | None, device: Device, points: Any
     ) -> None:
         self._points = Points(points)
         for name in space.arguments.keys() & self._points.axes.keys():
             raise ValueError(f"{name!r} is both an axis of points and a key of space")
-        self._fixed = detach(model) if is_graph(model) else model
+        self._frozen = frozen(model)
         super().__init__(model, space, outputs, device)
         self.outputs = outputs or written_names(self.model({}))
         if not self.outputs:
             raise ValueError("the graph writes no named array, so a sweep has no outputs; give one a name=")
-        study = self._untuned(self.untuned_arguments)[1]
+        study = self._untuned({})[1]
         self._span = range(min(study.points.size, _MOST_POINTS, max(1, _MOST_BYTES // study.point_bytes)))
-        firsts = self._graphs(self.untuned_arguments).values()
+        firsts = self._graphs({}).values()
         #: A point for each kind of graph that the timed points do not build.
         self._probes = [point for point in firsts if point not in self._span]
 
-    def _study(self, adjustment: Adjustment) -> tuple[Job, Study]:
-        job = adjustment.job(
-            Job(self._fixed, tuple(self.outputs or ()), None, self.device.label, "auto", True)
-        )
-        return job, TunedStudy(job, self._points, adjustment)
+    def _study(self, overrides: Overrides, *then: Callable[[Model], Model]) -> tuple[Job, Study]:
+        job = Job(self._frozen, tuple(self.outputs or ()), None, self.device.label, "auto", True)
+        job = job.overridden(overrides, *then)
+        return job, Study(job, self._points)
 
-    def _untuned(self, arguments: dict[str, Any]) -> tuple[Job, Study]:
-        return self._study(Adjustment(lambda model: model, {}, arguments))
+    def _untuned(self, candidate: Configuration) -> tuple[Job, Study]:
+        """Return the sweep with the arguments of `candidate`, and none of its other settings."""
+        return self._study(self.overrides(candidate)._replace(configuration={}))
 
-    def _build(self, arguments: dict[str, Any]) -> Model:
-        study = self._untuned(arguments)[1]
+    def _build(self, candidate: Configuration) -> Model:
+        study = self._untuned(candidate)[1]
         if study.first is None or not study.points.size:
             raise ValueError("points is empty, so there is no sweep to tune")
         return study.first
 
-    def _identify(self, choice: Choice) -> str:
-        job, study = self._untuned(self.arguments(choice))
+    def _identify(self, candidate: Configuration) -> str:
+        job, study = self._untuned(candidate)
         compiled = (Member(model).structure for model in study.models(job))
         return cache.key_of(identify(job, study, self.device.label).to_json(), *compiled)
 
-    def _graphs(self, arguments: dict[str, Any]) -> dict[str, int]:
+    def _graphs(self, candidate: Configuration) -> dict[str, int]:
         """Return the fingerprints of the sweep's graphs, each with the first point that has it."""
-        job, study = self._untuned(arguments)
+        job, study = self._untuned(candidate)
         found: dict[str, int] = {}
         for span in pieces([range(study.points.size if study.arguments else 1)], MOST_POINTS_AT_ONCE):
             combinations, which = study.combinations(span)
@@ -108,30 +109,33 @@ class SweepSubject(Subject):
                 found.setdefault(fingerprint(model.body), span[first])
         return found
 
-    def fingerprints(self, choice: Choice) -> list[str]:
-        graphs = self._graphs(self.arguments(choice))
+    def fingerprints(self, candidate: Configuration) -> list[str]:
+        graphs = self._graphs(candidate)
         return sorted(
             graph for graph, point in graphs.items() if point in self._span or point in self._probes
         )
 
-    def prepare(self, choice: Choice, passes: int | None) -> Run:
-        def change(model: Model) -> Model:
-            return model._replace(
-                body=shorten(apply(model.body, choice), passes, defaults(model.params)).body
-            )
+    def prepare(self, candidate: Configuration, passes: int | None) -> Run:
+        def shortened(model: Model) -> Model:
+            return model._replace(body=shorten(model.body, passes, defaults(model.params)).body)
 
-        job, study = self._study(Adjustment(change, choice, self.arguments(choice)))
+        job, study = self._study(self.overrides(candidate), shortened)
         return SweepRun(job, study, self._span, self._probes)
 
-    def precompile(self, choices: Iterable[Choice], passes: int | None) -> None:
+    def precompile(self, candidates: Iterable[Configuration], passes: int | None) -> None:
         """Do nothing: what a sweep compiles depends on the strategy that it takes."""
 
-    def options(self, choice: Choice, passes: int | None) -> list[Option]:
+    def domains(self, candidate: Configuration, passes: int | None) -> list[Domain]:
         size, on_gpu = len(self._span), self.device.limits.warp > 1
-        found: dict[str, list[Any]] = {
-            "strategy": [name for name in STRATEGIES if name != "auto" and (on_gpu or name != "resident")],
-            "batch": [*(n for n in _BATCHES if n < size), size] * (size > 1),
-            "streams": [n for n in _STREAMS if n <= min(size, self.device.limits.processors)] * (size > 1),
+        found: dict[Setting, list[Any]] = {
+            Setting.STRATEGY: [
+                name for name in STRATEGIES if name != "auto" and (on_gpu or name != "resident")
+            ],
+            Setting.BATCH: [*(n for n in _BATCHES if n < size), size] * (size > 1),
+            Setting.STREAMS: [n for n in _STREAMS if n <= min(size, self.device.limits.processors)]
+            * (size > 1),
         }
-        own = [Option(Knob(name, name), tuple(values)) for name, values in found.items() if values]
-        return own + super().options(choice, passes)
+        own = [
+            Domain(Tunable.of_graph(setting), tuple(values)) for setting, values in found.items() if values
+        ]
+        return own + super().domains(candidate, passes)

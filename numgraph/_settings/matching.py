@@ -13,7 +13,14 @@ from numgraph._errors import GraphError, refusal, warn
 from numgraph._graph import format1, ops
 from numgraph._graph.blueprint import Body, Item, walk
 from numgraph._graph.identity import Identity, add_outline, in_words
-from numgraph._tune.choice import Choice, Knob
+from numgraph._settings.configuration import Configuration, Tunable
+
+
+def fingerprint(body: Body) -> str:
+    """Return, as JSON, the identity by which a tuning knows its graph."""
+    identity = Identity()
+    add_outline(identity, body)
+    return identity.to_json()
 
 
 def _is_version_1(graph: str) -> bool:
@@ -37,20 +44,22 @@ def _another_graph(what: str, arguments: dict[str, Any]) -> GraphError:
     )
 
 
-def _finds_its_nodes(knob: Knob, items: Sequence[Item]) -> bool:
-    name = re.sub(r"(#\d+)?\.\w+$", "", knob.name)
-    chosen = [items[position] for position in knob.nodes if position < len(items)]
+def _finds_its_nodes(tunable: Tunable, items: Sequence[Item]) -> bool:
+    name = re.sub(r"(#\d+)?\.\w+$", "", tunable.name)
+    chosen = [items[position] for position in tunable.nodes if position < len(items)]
     named = [item for item in chosen if isinstance(item.op, ops.Launch) and name in (item.name, item.op.name)]
-    return len(named) == len(knob.nodes)
+    return len(named) == len(tunable.nodes)
 
 
-def fitting_part(choice: Choice, graphs: Sequence[str], body: Body, arguments: dict[str, Any]) -> Choice:
+def fitting_part(
+    configuration: Configuration, graphs: Sequence[str], body: Body, arguments: dict[str, Any]
+) -> Configuration:
     """Return the settings that may be applied to `body`, or refuse it. `graphs` are the tuning's."""
     if any(map(_is_version_1, graphs)):
         if format1.tuning_digest(body) in graphs:
-            return choice
+            return configuration
         items = list(walk(*body.items))
-        if strays := [knob.name for knob in choice if not _finds_its_nodes(knob, items)]:
+        if strays := [tunable.name for tunable in configuration if not _finds_its_nodes(tunable, items)]:
             raise _another_graph(f"the nodes that {check.listed(strays)} were set on", arguments)
         unknown = "its kernels, launches and shapes"
     else:
@@ -61,13 +70,17 @@ def fitting_part(choice: Choice, graphs: Sequence[str], body: Body, arguments: d
         if nearest is None or nearest.differing:
             raise _another_graph(in_words(nearest.differing if nearest else ["nodes"]), arguments)
         if not nearest.unknown:
-            return choice
+            return configuration
         unknown = in_words(nearest.unknown)
     # Only a whole launch from space= can change what a kernel computes.
-    unchecked = [knob for knob, value in choice.items() if knob.nodes and isinstance(value, LaunchConfig)]
-    left_out = f", except {check.listed(knob.name for knob in unchecked)}" if unchecked else ""
+    unchecked = [
+        tunable
+        for tunable, value in configuration.items()
+        if tunable.nodes and isinstance(value, LaunchConfig)
+    ]
+    left_out = f", except {check.listed(tunable.name for tunable in unchecked)}" if unchecked else ""
     warn(
         f"this tuning was made by another Python or numgraph, or for another graph: {unknown} could not be "
         f"compared. Its settings that cannot change a result are applied{left_out}. Tune again to be sure."
     )
-    return {knob: value for knob, value in choice.items() if knob not in unchecked}
+    return {tunable: value for tunable, value in configuration.items() if tunable not in unchecked}

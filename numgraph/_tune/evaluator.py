@@ -13,10 +13,10 @@ import numpy as np
 
 from numgraph._errors import CompileError, DeviceError, Error, OutOfMemoryError, refusal
 from numgraph._kernel import cache, linker, toolkit
-from numgraph._tune.choice import Choice
+from numgraph._settings.configuration import Configuration
 from numgraph._tune.compare import Outputs, Tolerance
-from numgraph._tune.subject import Run, Subject
-from numgraph._tune.trial import Trial, describe, encode
+from numgraph._tune.trial import Trial, TrialStatus, describe, encode
+from numgraph._tune.workload import Run, Workload
 from numgraph._version import __version__
 
 #: A trial takes up to so many samples, and stops at 3 once it has run for so many seconds.
@@ -24,7 +24,7 @@ _SAMPLES, _PATIENCE = 7, 0.15
 #: A race has at least 3 turns. It has 7 if there is time, and up to 45 while its leaders are close.
 _TURNS, _MOST_TURNS = 7, 45
 #: A candidate that takes so many times as long as the best is given up early.
-_HOPELESS = 1.5
+_CUTOFF = 1.5
 _FIRST_PASSES, _MOST_PASSES = 4, 2**17
 #: A gain must be at least this ratio to count.
 LEAST_GAIN = 1.01
@@ -38,18 +38,18 @@ def _power_of_two(number: float) -> int:
     return 1 << max(0, int(number).bit_length() - 1)
 
 
-def clearly_faster(candidate: Sequence[float], untuned: Sequence[float], least: float = LEAST_GAIN) -> bool:
+def clearly_faster(samples: Sequence[float], untuned: Sequence[float], least: float = LEAST_GAIN) -> bool:
     """Whether a gain is beyond the noise: the quartiles do not overlap, and the medians differ enough."""
-    apart = np.percentile(candidate, 75) < np.percentile(untuned, 25)
-    return bool(apart and statistics.median(untuned) > least * statistics.median(candidate))
+    apart = np.percentile(samples, 75) < np.percentile(untuned, 25)
+    return bool(apart and statistics.median(untuned) > least * statistics.median(samples))
 
 
-def ahead(candidate: Sequence[float], other: Sequence[float]) -> bool:
+def ahead(samples: Sequence[float], other: Sequence[float]) -> bool:
     """Whether a gain, however small, is real. The samples are in pairs, so a drift of the clock cancels."""
-    ratios = np.divide(other, candidate)
+    ratios = np.divide(other, samples)
     # A sign test, at two and a half standard deviations.
     steady = np.count_nonzero(ratios > 1.003) >= len(ratios) / 2 + 1.25 * math.sqrt(len(ratios))
-    return bool(steady) or clearly_faster(candidate, other)
+    return bool(steady) or clearly_faster(samples, other)
 
 
 def _in_turn(runs: Sequence[Run], seconds: float) -> list[list[float]]:
@@ -69,20 +69,22 @@ def _in_turn(runs: Sequence[Run], seconds: float) -> list[list[float]]:
     return samples
 
 
-class Judge:
-    def __init__(self, subject: Subject, tolerance: Tolerance) -> None:
-        self.subject, self.tolerance = subject, tolerance
+class Evaluator:
+    def __init__(self, workload: Workload, tolerance: Tolerance) -> None:
+        self.workload, self.tolerance = workload, tolerance
         #: What loops are shortened to in trials; `None` if they run whole.
         self.passes: int | None = None
         self._references: dict[int | None, Outputs] = {}
         toolchain = __version__, toolkit.versions(), linker.version()
         self._context = repr(
-            (toolchain, subject.device.name, subject.outputs, tolerance, subject.identity({}))
+            (toolchain, workload.device.name, workload.outputs, tolerance, workload.identity({}))
         )
 
-    def remembered(self, what: Any, choices: Sequence[Choice], find: Callable[[], Any]) -> tuple[Any, bool]:
+    def memoized(
+        self, what: Any, candidates: Sequence[Configuration], find: Callable[[], Any]
+    ) -> tuple[Any, bool]:
         """Return what `find` returns, as JSON gives it back, and whether it came from the cache."""
-        parts = [repr((encode(choice), self.subject.identity(choice))) for choice in choices]
+        parts = [repr((encode(candidate), self.workload.identity(candidate))) for candidate in candidates]
         found = []
 
         def build() -> bytes:
@@ -91,7 +93,7 @@ class Judge:
 
         key = cache.key_of("tuning", self._context, repr(what), *parts)
         try:
-            return json.loads(cache.fetch(key, build) if self.subject.cacheable else build()), not found
+            return json.loads(cache.fetch(key, build) if self.workload.cacheable else build()), not found
         except _NotKept as result:
             return result.args[0], False
 
@@ -100,24 +102,24 @@ class Judge:
 
         def find() -> int | None:
             passes, target = _FIRST_PASSES, 0.0
-            while self.subject.shortened({}, passes).cut:
-                run = self.subject.prepare({}, passes)
+            while self.workload.shortened({}, passes).cut:
+                run = self.workload.prepare({}, passes)
                 seconds = min(run.time(), run.time())
-                target = target or max(self.subject.least_seconds, min(4 * seconds, budget / 200))
+                target = target or max(self.workload.least_seconds, min(4 * seconds, budget / 200))
                 if seconds >= target / 2 or passes >= _MOST_PASSES:
                     return passes
                 passes = min(passes * max(2, _power_of_two(target / seconds)), _MOST_PASSES)
             return self._whole_or(passes)
 
-        self.passes = self.remembered("passes", [{}], find)[0]
+        self.passes = self.memoized("passes", [{}], find)[0]
 
     def _whole_or(self, passes: int) -> int | None:
-        return passes if self.subject.shortened({}, passes).cut else None
+        return passes if self.workload.shortened({}, passes).cut else None
 
     def _reference(self, passes: int | None, run: Run | None = None) -> Outputs:
         """Return the untuned graph's outputs, having seen that it repeats them."""
         if passes not in self._references:
-            run = run or self.subject.prepare({}, passes)
+            run = run or self.workload.prepare({}, passes)
             run.time()
             first = run.outputs()
             for _ in range(2):
@@ -134,7 +136,7 @@ class Judge:
             self._references = {passes: first}
         return self._references[passes]
 
-    def trial(self, choice: Choice, best: float, first: Callable[[], None] = lambda: None) -> Trial:
+    def trial(self, candidate: Configuration, best: float, first: Callable[[], None] = lambda: None) -> Trial:
         """Try a candidate. A failure of the untuned graph is raised.
 
         `best` is the time to beat. `first` is called, as part of the trial's cost, unless it is cached.
@@ -145,47 +147,47 @@ class Judge:
             began = time.perf_counter()
             first()
             try:
-                trial = self._measure(choice, reference, best)
+                trial = self._measure(candidate, reference, best)
             except (Error, ValueError) as error:
-                if not choice:
+                if not candidate:
                     raise
-                trial = self._failed(choice, error)
+                trial = self._failed(candidate, error)
                 if isinstance(error, OutOfMemoryError):
                     raise _NotKept(trial.measured()) from None
             trial.cost = time.perf_counter() - began
             return trial.measured()
 
         try:
-            self.subject.model(choice)
+            self.workload.model(candidate)
         except Exception as error:
-            return self._failed(choice, error)
-        fields, cached = self.remembered(("trial", self.passes), [choice], find)
-        return Trial.read(choice, fields | {"cached": cached})
+            return self._failed(candidate, error)
+        fields, cached = self.memoized(("trial", self.passes), [candidate], find)
+        return Trial.read(candidate, fields | {"cached": cached})
 
-    def _failed(self, choice: Choice, error: Exception) -> Trial:
+    def _failed(self, candidate: Configuration, error: Exception) -> Trial:
         try:
-            self.subject.device.free_bytes()
+            self.workload.device.free_bytes()
         except DeviceError:
-            error.add_note(f"The tuner was trying: {describe(choice)}")
+            error.add_note(f"The tuner was trying: {describe(candidate)}")
             raise error from None
-        status = "cannot compile" if isinstance(error, CompileError) else "cannot run"
-        return Trial(choice, status, f"{type(error).__name__}: {error}")
+        status = TrialStatus.CANNOT_COMPILE if isinstance(error, CompileError) else TrialStatus.CANNOT_RUN
+        return Trial(candidate, status, f"{type(error).__name__}: {error}")
 
-    def _measure(self, choice: Choice, reference: Outputs, best: float) -> Trial:
+    def _measure(self, candidate: Configuration, reference: Outputs, best: float) -> Trial:
         began = time.perf_counter()
-        run = self.subject.prepare(choice, self.passes)
+        run = self.workload.prepare(candidate, self.passes)
         setup, first = time.perf_counter() - began, run.time()
         if problem := self.tolerance.difference(run.outputs(), reference):
-            return Trial(choice, "wrong", problem, (first,), setup)
+            return Trial(candidate, TrialStatus.WRONG, problem, (first,), setup)
         samples = [first if first > max(_PATIENCE, 4 * best) else run.time()]
         # One sample of a short run may be mostly a disturbance.
         while len(samples) < 3 and sum(samples) < _PATIENCE / 5:
             samples.append(run.time())
-        if min(first, *samples) > _HOPELESS * best:
-            return Trial(choice, "slow", "given up early", tuple(samples), setup)
+        if min(first, *samples) > _CUTOFF * best:
+            return Trial(candidate, TrialStatus.SLOW, "given up early", tuple(samples), setup)
         while len(samples) < 3 or (len(samples) < _SAMPLES and sum(samples) < _PATIENCE):
             samples.append(run.time())
-        return Trial(choice, "ok", "", tuple(samples), setup)
+        return Trial(candidate, TrialStatus.OK, "", tuple(samples), setup)
 
     def passes_for(self, trial: Trial, seconds: float) -> int | None:
         """Return the longest loops with which a candidate runs for at most `seconds`, or those of trials."""
@@ -193,28 +195,34 @@ class Judge:
             return None
         return self._whole_or(self.passes * _power_of_two(seconds / trial.seconds))
 
-    def race(self, choices: Sequence[Choice], passes: int | None, seconds: float, check: bool) -> list[Trial]:
+    def race(
+        self, candidates: Sequence[Configuration], passes: int | None, seconds: float, check: bool
+    ) -> list[Trial]:
         """Time candidates in turn. With `check`, the first is the untuned graph, and the rest must agree."""
 
         def find() -> list[dict[str, Any]]:
-            trials = [Trial(choice, "ok") for choice in choices]
+            trials = [Trial(candidate, TrialStatus.OK) for candidate in candidates]
             reference: Outputs = {}
             runs, crowded, began = {}, False, time.perf_counter()
-            for n, choice in enumerate(choices):
+            for n, candidate in enumerate(candidates):
                 try:
-                    run = self.subject.prepare(choice, passes)
-                    if check and not choice:
+                    run = self.workload.prepare(candidate, passes)
+                    if check and not candidate:
                         reference = self._reference(passes, run)
                     run.time()
-                    if check and choice and (problem := self.tolerance.difference(run.outputs(), reference)):
-                        trials[n] = Trial(choice, "wrong", f"when checked again, {problem}")
+                    if (
+                        check
+                        and candidate
+                        and (problem := self.tolerance.difference(run.outputs(), reference))
+                    ):
+                        trials[n] = Trial(candidate, TrialStatus.WRONG, f"when checked again, {problem}")
                     else:
                         runs[n] = run
                 except (Error, ValueError) as error:
                     crowded |= isinstance(error, OutOfMemoryError)
-                    if not choice or (crowded and not check):
+                    if not candidate or (crowded and not check):
                         raise
-                    trials[n] = self._failed(choice, error)
+                    trials[n] = self._failed(candidate, error)
             left = seconds if check else seconds - (time.perf_counter() - began)
             for n, samples in zip(runs, _in_turn(list(runs.values()), left)):
                 trials[n].samples = tuple(samples)
@@ -223,4 +231,4 @@ class Judge:
                 raise _NotKept(found)
             return found
 
-        return list(map(Trial.read, choices, self.remembered(("race", passes, check), choices, find)[0]))
+        return list(map(Trial.read, candidates, self.memoized(("race", passes, check), candidates, find)[0]))

@@ -19,18 +19,21 @@ from numgraph._graph.blueprint import Body, walk
 from numgraph._kernel import cache
 from numgraph._kernel.code import Code
 from numgraph._measure.running import GraphRun, Owned
+from numgraph._measure.shorten import Shortened, shorten
 from numgraph._measure.stepping import node_times
 from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Call, Program, Settings
+from numgraph._run.device import Device
 from numgraph._run.values import defaults
+from numgraph._settings.apply import Overrides
+from numgraph._settings.configuration import Configuration, Setting, Tunable, arguments_of, graph_key
+from numgraph._settings.matching import fingerprint
 from numgraph._sweep.family import Member
-from numgraph._sweep.job import as_argument
+from numgraph._sweep.job import as_argument, takes_keyword
 from numgraph._sweep.model import Model, detach
 from numgraph._trace.handles import is_graph
-from numgraph._tune.choice import Choice, Knob, apply, arguments_of, fingerprint, graph_key, whole
 from numgraph._tune.compare import checked_arrays, written_names
-from numgraph._tune.shorten import Shortened, shorten
-from numgraph._tune.space import Gpu, Option, Space, options_of
+from numgraph._tune.space import Domain, GpuTraits, Space, domains_of
 
 _KEPT_MODELS = 4
 
@@ -43,7 +46,7 @@ class Run(Protocol):
 
 
 class _Planned(NamedTuple):
-    choice: Choice
+    configuration: Configuration
     passes: int | None
     model: Model
     body: Body
@@ -53,10 +56,9 @@ class _Planned(NamedTuple):
 def _untuned_arguments(model: Any, space: Space) -> dict[str, Any]:
     """Give each argument in the space its default, or, if it has none, its first value."""
     parameters = {} if is_graph(model) else inspect.signature(model).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     found = {}
     for name, values in space.arguments.items():
-        if name not in parameters and not takes_any:
+        if is_graph(model) or not takes_keyword(model, name):
             hint = " To tune one, pass the function that builds the graph." * is_graph(model)
             raise ValueError(f"in space, {check.unknown('argument of the model', name, parameters)}{hint}")
         default = parameters[name].default if name in parameters else inspect.Parameter.empty
@@ -68,13 +70,13 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str | tuple) and repr(a) == repr(b))
 
 
-class Subject:
+class Workload:
     """A graph that runs by itself."""
 
     #: The least that a timed run should take.
     least_seconds = 0.01
 
-    def __init__(self, model: Any, space: Space, outputs: Sequence[str] | None, device: Any) -> None:
+    def __init__(self, model: Any, space: Space, outputs: Sequence[str] | None, device: Device) -> None:
         self.source, self.space, self.device = model, space, device
         self.untuned_arguments = _untuned_arguments(model, space)
         self._owned: Owned = weakref.WeakKeyDictionary()
@@ -91,11 +93,14 @@ class Subject:
             self.outputs = written_names(first) or None
         checked_arrays(first, self.outputs)
 
-    def arguments(self, choice: Choice) -> dict[str, Any]:
-        return self.untuned_arguments | arguments_of(choice)
+    def arguments(self, candidate: Configuration) -> dict[str, Any]:
+        return self.untuned_arguments | arguments_of(candidate)
 
-    def _build(self, arguments: dict[str, Any]) -> Model:
-        return detach(self.source if is_graph(self.source) else self.source(**arguments))
+    def overrides(self, candidate: Configuration) -> Overrides:
+        return Overrides(candidate, self.arguments(candidate), self.device.name)
+
+    def _build(self, candidate: Configuration) -> Model:
+        return detach(self.source if is_graph(self.source) else self.source(**self.arguments(candidate)))
 
     def _noted(self, model: Model) -> Model:
         """Code that numgraph did not compile can change without a trace."""
@@ -105,82 +110,86 @@ class Subject:
         )
         return model
 
-    def model(self, choice: Choice) -> Model:
-        """Return the untuned graph for the arguments of `choice`."""
-        key = graph_key(choice)
-        model = self._models.pop(key, None) or self._noted(self._build(self.arguments(choice)))
+    def model(self, candidate: Configuration) -> Model:
+        """Return the untuned graph for the arguments of `candidate`."""
+        key = graph_key(candidate)
+        model = self._models.pop(key, None) or self._noted(self._build(candidate))
         self._models[key] = model
         if len(self._models) > _KEPT_MODELS:
             del self._models[next(old for old in self._models if old)]
         return model
 
-    def _identify(self, choice: Choice) -> str:
-        member = Member(self.model(choice))
+    def _identify(self, candidate: Configuration) -> str:
+        member = Member(self.model(candidate))
         return cache.key_of(member.structure, *member.values)
 
-    def identity(self, choice: Choice) -> str:
-        """Identify the code, shapes and contents that `choice` starts from."""
-        key = graph_key(choice)
+    def identity(self, candidate: Configuration) -> str:
+        """Identify the code, shapes and contents that `candidate` starts from."""
+        key = graph_key(candidate)
         if key not in self._identities:
-            self._identities[key] = self._identify(choice)
+            self._identities[key] = self._identify(candidate)
         return self._identities[key]
 
-    def fingerprints(self, choice: Choice) -> list[str]:
-        return [fingerprint(self.model(choice).body)]
+    def fingerprints(self, candidate: Configuration) -> list[str]:
+        return [fingerprint(self.model(candidate).body)]
 
-    def shortened(self, choice: Choice, passes: int | None) -> Shortened:
-        model = self.model(choice)
-        return shorten(apply(model.body, choice), passes, defaults(model.params))
+    def shortened(self, candidate: Configuration, passes: int | None) -> Shortened:
+        model = self.model(candidate)
+        return shorten(self.overrides(candidate).body(model.body), passes, defaults(model.params))
 
-    def _settings(self, choice: Choice) -> Settings:
-        return Settings(unroll=whole(choice, "unroll", Settings.unroll))
+    def _settings(self, candidate: Configuration) -> Settings:
+        return self.overrides(candidate).settings(Settings())
 
-    def _plan(self, choice: Choice, passes: int | None) -> _Planned:
-        body = self.shortened(choice, passes).body
+    def _plan(self, candidate: Configuration, passes: int | None) -> _Planned:
+        body = self.shortened(candidate, passes).body
         return _Planned(
-            choice, passes, self.model(choice), body, lower(body, self._settings(choice), self.device.limits)
+            candidate,
+            passes,
+            self.model(candidate),
+            body,
+            lower(body, self._settings(candidate), self.device.limits),
         )
 
-    def prepare(self, choice: Choice, passes: int | None) -> Run:
-        ready = (p for p in self._planned if p.choice is choice and p.passes == passes)
-        _, _, model, body, program = next(ready, None) or self._plan(choice, passes)
+    def prepare(self, candidate: Configuration, passes: int | None) -> Run:
+        ready = (p for p in self._planned if p.configuration is candidate and p.passes == passes)
+        _, _, model, body, program = next(ready, None) or self._plan(candidate, passes)
         checked = checked_arrays(model, self.outputs)
         return GraphRun(body, program, defaults(model.params), checked, self.device, self._owned)
 
-    def precompile(self, choices: Iterable[Choice], passes: int | None) -> None:
+    def precompile(self, candidates: Iterable[Configuration], passes: int | None) -> None:
         """Compile several candidates side by side. What fails here fails again in its trial."""
         self._planned = []
-        for choice in choices if self.device.limits.warp > 1 else ():
+        for candidate in candidates if self.device.limits.warp > 1 else ():
             # Each value of an argument has arrays of its own, and there may be no room for many.
-            if graph_key(choice) in self._models:
+            if graph_key(candidate) in self._models:
                 with contextlib.suppress(Error, ValueError):
-                    self._planned.append(self._plan(choice, passes))
+                    self._planned.append(self._plan(candidate, passes))
         self.device.precompile(planned.program for planned in self._planned)
 
-    def argument_options(self) -> list[Option]:
-        options = []
+    def argument_domains(self) -> list[Domain]:
+        domains = []
         for name, given in self.space.arguments.items():
             values = tuple(v for v in map(as_argument, given) if not _same(v, self.untuned_arguments[name]))
-            options += [Option(Knob("argument", name), values)] if values else []
-        return options
+            domains += [Domain(Tunable(Setting.ARGUMENT, name), values)] if values else []
+        return domains
 
-    def options(self, choice: Choice, passes: int | None) -> list[Option]:
-        """List the knobs of the graph that the arguments of `choice` build."""
-        body = self.model(choice).body
+    def domains(self, candidate: Configuration, passes: int | None) -> list[Domain]:
+        """List the tunables of the graph that the arguments of `candidate` build."""
+        body = self.model(candidate).body
         if self.device.limits.warp == 1:
-            return options_of(body, self.space, None)
-        settings = dataclasses.replace(self._settings(choice), optimize=False)
-        program = lower(self.shortened(choice, passes).body, settings, self.device.limits)
+            return domains_of(body, self.space, None)
+        settings = dataclasses.replace(self._settings(candidate), optimize=False)
+        program = lower(self.shortened(candidate, passes).body, settings, self.device.limits)
         calls = {step.launch.code: step for step in program.block.walk() if isinstance(step, Call)}
 
         @functools.cache
         def registers(code: Code) -> int:
             return self.device.registers(calls[code]) if code in calls else 0
 
-        return options_of(body, self.space, Gpu(self.device.limits.priorities[0], registers))
+        return domains_of(body, self.space, GpuTraits(self.device.limits.priorities[0], registers))
 
-    def costs(self, choice: Choice) -> list[tuple[int, float]]:
+    def costs(self, candidate: Configuration) -> list[tuple[int, float]]:
         """Estimate the seconds that a run spends in each node, by position."""
-        model = self.model(choice)
-        times = node_times(model.body, self.device, self._settings(choice), defaults(model.params))
+        model = self.model(candidate)
+        times = node_times(model.body, self.device, self._settings(candidate), defaults(model.params))
         return [(position, seconds * runs) for position, (seconds, runs) in times.items()]

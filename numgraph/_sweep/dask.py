@@ -1,0 +1,205 @@
+"""Computes ranges of points on the workers of a Dask cluster."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import pickle
+import socket
+import uuid
+import zlib
+from collections import OrderedDict
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from numgraph import _checks as check
+from numgraph._errors import DeviceError, warn
+from numgraph._sweep.extras import require
+from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
+from numgraph._sweep.outcome import Outcome
+from numgraph._sweep.result import Rows
+from numgraph._sweep.solver import Report, Solver
+from numgraph._sweep.workers import Expectation, functions_of
+
+#: Enough tasks to even out the workers' loads, and enough in flight that none of them waits.
+_TASKS_PER_WORKER, _IN_FLIGHT_PER_WORKER = 8, 2
+_MOST_TASK_BYTES = 2**26
+#: A client that dies cannot release its job, so a worker keeps only so many.
+_KEPT_JOBS = 4
+
+# What follows, up to `DaskSolver`, runs on the workers.
+
+
+class _Worker(Solver):
+    def __init__(self, job: Job, ranks: dict[str, int], address: str) -> None:
+        """`ranks` numbers the workers that share GPUs. One that has joined since picks a GPU at random."""
+        super().__init__(_with_own_gpu(job, ranks.get(address, zlib.crc32(address.encode()))))
+        self._functions = functions_of(job)
+        self._met: set[str] = set()
+
+    def check(self, expected: Expectation) -> list[str]:
+        if expected.graph in self._met:
+            return []
+        warnings = expected.check(self.job, self._functions)
+        self._met.add(expected.graph)
+        return warnings
+
+
+def _with_own_gpu(job: Job, rank: int) -> Job:
+    from numgraph._driver.context import gpu_count
+
+    with suppress(DeviceError):
+        if job.device in (None, "cuda") and rank and (count := gpu_count()) > 1:
+            return job._replace(device=f"cuda:{rank % count}")
+    return job
+
+
+def _gpus_in_sight() -> tuple[str, str | None]:
+    """Dask-CUDA and job schedulers give each worker its own list of GPUs, whose first it should use."""
+    return socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def gpu_ranks(sights: dict[str, Any]) -> dict[str, int]:
+    counters: dict[Any, Iterator[int]] = {}
+    return {worker: next(counters.setdefault(sights[worker], itertools.count())) for worker in sorted(sights)}
+
+
+_solvers: OrderedDict[str, _Worker] = OrderedDict()
+#: One thread does all of a worker's sweeping, however many Dask gives it: they would share one device.
+_device_thread = ThreadPoolExecutor(1, "numgraph")
+
+
+class _Unknown(NamedTuple):
+    """The answer of a worker that has not been sent the job."""
+
+    worker: str
+
+
+def _serve(token: str, job: bytes | None, task: bytes) -> Any:
+    from distributed import get_worker
+
+    address = get_worker().address
+
+    def serve() -> Any:
+        if token not in _solvers:
+            if job is None:
+                return _Unknown(address)
+            while len(_solvers) >= _KEPT_JOBS:
+                _solvers.popitem(last=False)
+            given, ranks = pickle.loads(job)
+            _solvers[token] = _Worker(given, ranks, address)
+        _solvers.move_to_end(token)
+        return pickle.loads(task)(_solvers[token])
+
+    return _device_thread.submit(serve).result()
+
+
+def _release(token: str) -> None:
+    _device_thread.submit(_solvers.pop, token, None)
+
+
+def _device_of(solver: Solver) -> tuple[str, str]:
+    return solver.label, solver.name
+
+
+def _compute(
+    study: Study, span: range, once: bool, expected: Expectation, solver: _Worker
+) -> tuple[Outcome, Report, str, list[str]]:
+    warnings = solver.check(expected)
+    rows, report = Rows(span, study.schema), Report()
+    error = solver.fill(rows, study, report, once)
+    return rows.complete()._replace(error=error, arithmetic=solver.arithmetic), report, solver.label, warnings
+
+
+def _packed(value: Any) -> bytes:
+    cloudpickle = require("cloudpickle", "dask", "client")
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise TypeError(
+            f"with client=, the model, points and post go to the workers, but pickling failed: {error}"
+        ) from error
+
+
+class DaskSolver:
+    """A `PointSolver`. Each worker is sent the job when it first needs it, and keeps its engines."""
+
+    def __init__(self, client: Any, job: Job) -> None:
+        self._distributed = require("distributed", "dask", "client")
+        if not isinstance(client, self._distributed.Client):
+            raise TypeError(f"client must be a distributed.Client, not {check.shown(client)}")
+        if client.asynchronous:
+            raise ValueError("client must not be asynchronous: a sweep waits for its results")
+        ranks = (
+            {}
+            if job.device not in (None, "cuda")
+            else gpu_ranks(client.run(_gpus_in_sight, on_error="ignore"))
+        )
+        self._client, self._job, self._token = client, _packed((job, ranks)), uuid.uuid4().hex
+        self._expected = functools.partial(Expectation.of, functions_of(job), job)
+        self._warned: set[str] = set()
+        self.label, self.name = self._submit(_packed(_device_of), self._job).result()
+
+    def _submit(self, task: bytes, job: bytes | None = None, worker: str | None = None) -> Any:
+        place = {"workers": [worker], "allow_other_workers": True} if worker else {}
+        key = f"numgraph-{uuid.uuid4().hex}"
+        return self._client.submit(_serve, self._token, job, task, key=key, **place)
+
+    def _workers(self) -> int:
+        return max(1, len(self._client.nthreads()))
+
+    def solve(self, study: Study, spans: Iterable[range], report: Report, once: bool) -> Generator[Outcome]:
+        spans = list(spans)
+        size = -(-sum(map(len, spans)) // (_TASKS_PER_WORKER * self._workers()))
+        size = max(1, min(size, _MOST_TASK_BYTES // study.point_bytes, MOST_POINTS_AT_ONCE))
+        expected = self._expected(study)
+        waiting = (
+            _packed(functools.partial(_compute, study.part(span), span, once, expected))
+            for span in pieces(spans, size)
+        )
+        flying: dict[Any, bytes] = {}
+        ended = self._distributed.as_completed(loop=self._client.loop)
+
+        def launch(task: bytes, *where: Any) -> None:
+            future = self._submit(task, *where)
+            flying[future] = task
+            ended.add(future)
+
+        try:
+            while True:
+                # Workers come and go, on a cluster that adapts or whose jobs wait in a queue.
+                room = max(0, _IN_FLIGHT_PER_WORKER * self._workers() - len(flying))
+                for task in itertools.islice(waiting, room):
+                    launch(task)
+                if not flying:
+                    return
+                future = next(ended)
+                answer, task = future.result(), flying.pop(future)
+                future.release()
+                if isinstance(answer, _Unknown):
+                    launch(task, self._job, answer.worker)
+                    continue
+                outcome, took, label, warnings = answer
+                for message in set(warnings) - self._warned:
+                    self._warned.add(message)
+                    warn(message)
+                if label.partition(":")[0] != self.label.partition(":")[0]:
+                    raise DeviceError(
+                        f"one worker computes on {self.label} and another on {label}, whose bits may differ. "
+                        "Name one with device=."
+                    )
+                report.compiles += took.compiles
+                report.choices = took.choices | report.choices
+                yield outcome
+        finally:
+            for future in flying:
+                future.release()
+
+    def close(self) -> None:
+        if self._client.status == "running":
+            # A worker that cannot be reached has no memory left to release.
+            with suppress(OSError):
+                self._client.run(_release, self._token, on_error="ignore")

@@ -1,0 +1,92 @@
+"""The stages of one call of `ng.tune`: calibrate, search, race, and report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from numgraph._devices import open_device
+from numgraph._errors import warn
+from numgraph._measure.progress import progress_bar
+from numgraph._run.tracing import traced
+from numgraph._tune.compare import Tolerance
+from numgraph._tune.evaluator import Evaluator
+from numgraph._tune.race import FinalRace
+from numgraph._tune.search import Search, SearchStatus, score
+from numgraph._tune.space import Space, note_on_fixed_blocks
+from numgraph._tune.sweep_workload import SweepWorkload
+from numgraph._tune.trial import TrialStatus
+from numgraph._tune.tuning import Tuning, TuningRecord
+from numgraph._tune.workload import Workload
+
+_BAR = "tuning: {bar} {n:.0f} of at most {total:.0f} s{postfix}"
+
+
+def _notes(search: Search, kept_untuned: bool, passes: int | None) -> list[str]:
+    workload, notes = search.workload, []
+    closed = note_on_fixed_blocks(workload.model({}).body, workload.space)
+    if not search.has_tunables:
+        way = closed or "Give candidates in space=: launches of a kernel, or arguments of a model function."
+        message = f"There is nothing to tune on {workload.device.label}. {way}"
+        warn(message)
+        return [message]
+    if search.status is SearchStatus.INTERRUPTED:
+        notes.append("The search was interrupted, so the best candidate was not timed again.")
+    elif kept_untuned:
+        notes.append("No correct candidate was faster by more than the noise.")
+    if search.status is SearchStatus.OUT_OF_TIME:
+        notes.append("The budget ran out. Call tune again to go on from the cached trials.")
+    if passes is not None and not kept_untuned:
+        notes.append(f"The winner was timed and checked with loops shortened to about {passes:,} passes.")
+    if wrong := sum(trial.status is TrialStatus.WRONG for trial in search.trials):
+        notes.append(f"{wrong} of the candidates gave other results than the untuned graph; see trials.")
+    return [*notes, *filter(None, [closed])]
+
+
+def run_tuner(
+    model: object,
+    space: Space,
+    points: object,
+    outputs: Sequence[str] | None,
+    tolerance: Tolerance,
+    budget: float,
+    device: str | None,
+    progress: bool | None,
+) -> Tuning:
+    began = time.perf_counter()
+    given = model, space, outputs, open_device(device)
+    workload = Workload(*given) if points is None else SweepWorkload(*given, points)
+    evaluator = Evaluator(workload, tolerance)
+    with traced("numgraph tune"), progress_bar(progress, budget, bar_format=_BAR) as show:
+
+        def report(search: Search) -> None:
+            trials, spent = search.trials, min(time.perf_counter() - began, 0.999 * budget)
+            show(spent, f"{len(trials)} trials, best {trials[0].seconds / search.best.seconds:.2f}x")
+
+        search = Search(evaluator, began, budget, report)
+        try:
+            evaluator.calibrate(budget)
+            search.run()
+            winner, speedup, passes = FinalRace(search).decide()
+        except KeyboardInterrupt:
+            if not search.trials:
+                raise
+            search.status, winner, passes = (
+                SearchStatus.INTERRUPTED,
+                min(search.trials, key=score),
+                evaluator.passes,
+            )
+            speedup = search.trials[0].seconds / winner.seconds
+    chosen = next(n for n, trial in enumerate(search.trials) if trial is winner)
+    return Tuning(
+        TuningRecord(
+            graphs=workload.fingerprints(winner.configuration),
+            device_name=workload.device.name,
+            arguments=workload.arguments(winner.configuration),
+            speedup=speedup,
+            search=search.status.value,
+            notes=_notes(search, chosen == 0, passes),
+            chosen=chosen,
+            trials=search.trials,
+        )
+    )
