@@ -210,11 +210,8 @@ class Evaluator:
                     if check and not candidate:
                         reference = self._reference(passes, run)
                     run.time()
-                    if (
-                        check
-                        and candidate
-                        and (problem := self.tolerance.difference(run.outputs(), reference))
-                    ):
+                    problem = check and candidate and self.tolerance.difference(run.outputs(), reference)
+                    if problem:
                         trials[n] = Trial(candidate, TrialStatus.WRONG, f"when checked again, {problem}")
                     else:
                         runs[n] = run

@@ -58,15 +58,12 @@ class FinalRace:
         search = self.search
         if not search.replayed(("round", self._rounds), lambda: search.fits(2 * len(candidates) + 1)):
             raise OutOfTime
-        challengers = [
-            t for t in search.attempt(candidates, math.inf) if t.correct and t is not self.incumbent
-        ]
+        tried = search.attempt(candidates, math.inf)
+        challengers = [trial for trial in tried if trial.correct and trial is not self.incumbent]
         if not challengers:
             return
-        entrants, seconds = (
-            [self.incumbent, *challengers],
-            (search.deadline - time.perf_counter()) / rounds_left,
-        )
+        entrants = [self.incumbent, *challengers]
+        seconds = (search.deadline - time.perf_counter()) / rounds_left
         results = self._race(entrants, self._passes, seconds, check=False)
         ranked = sorted(zip(entrants, results), key=lambda pair: score(pair[1]))
         self.incumbent, fastest = ranked[0]
@@ -82,18 +79,14 @@ class FinalRace:
         ranked = sorted(self.search.trials, key=_penalized)
         ranked = [trial for trial in ranked if self.search.is_promising(score(trial), ranked[0].seconds)]
         of_graphs = {graph_key(trial.configuration): trial for trial in reversed(ranked)}
-        front = {
-            id(trial): trial
-            for trial in (*ranked[: _CHALLENGERS + 1], *sorted(of_graphs.values(), key=score))
-        }
+        front = {id(t): t for t in (*ranked[: _CHALLENGERS + 1], *sorted(of_graphs.values(), key=score))}
         groups = _groups([trial.configuration for trial in front.values() if trial is not self.incumbent])
         for n, group in enumerate(groups):
             self._round(group, len(groups) - n + len(self._variations()))
         variations = self._variations()
         for n, changes in enumerate(variations):
-            self._round(
-                [changed(self.incumbent.configuration, change) for change in changes], len(variations) - n
-            )
+            candidates = [changed(self.incumbent.configuration, change) for change in changes]
+            self._round(candidates, len(variations) - n)
 
     def _variations(self) -> list[Sequence[dict[Tunable, Any]]]:
         """Group the values that are promising. Each tunable gets a round before any gets a second."""
@@ -109,11 +102,7 @@ class FinalRace:
         if self._rounds and self.incumbent.correct:
             return [] if self.incumbent is self.untuned else [self.incumbent]
         ranked = sorted((t for t in self.search.trials if score(t) < self.untuned.seconds), key=_penalized)
-        return [
-            trial
-            for trial in ranked[:_CHALLENGERS]
-            if self.search.is_promising(trial.seconds, ranked[0].seconds)
-        ]
+        return [t for t in ranked[:_CHALLENGERS] if self.search.is_promising(t.seconds, ranked[0].seconds)]
 
     def decide(self) -> tuple[Trial, float, int | None]:
         """Return the winner, its speedup, and the passes that it was checked with."""

@@ -36,9 +36,7 @@ def labels_of(trials: Sequence[Trial]) -> dict[Tunable, str]:
 def _configurations(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     """Give each trial a value for every tunable: `None` where it is as in the untuned graph."""
     labels = labels_of(trials)
-    rows = [
-        {labels[tunable]: shown(value) for tunable, value in trial.configuration.items()} for trial in trials
-    ]
+    rows = [{labels[k]: shown(value) for k, value in trial.configuration.items()} for trial in trials]
     blank = dict.fromkeys(name for row in rows for name in row)
     return [blank | row for row in rows]
 
@@ -48,20 +46,12 @@ def table(trials: Sequence[Trial], chosen: int) -> pandas.DataFrame:
 
     untuned = trials[0].seconds
     measured = [
-        (
-            str(t.status),
-            t.seconds,
-            t.spread,
-            len(t.samples),
-            untuned / t.seconds,
-            n == chosen,
-            t.cached,
-            t.reason,
-        )
+        (t.status, t.seconds, t.spread, len(t.samples), untuned / t.seconds, n == chosen, t.cached, t.reason)
         for n, t in enumerate(trials)
     ]
     settings = pandas.DataFrame(_configurations(trials), index=range(len(trials)), dtype=object)
-    return settings.join(pandas.DataFrame(measured, columns=_COLUMNS)).rename_axis("trial")
+    plain = [(status.value, *rest) for status, *rest in measured]
+    return settings.join(pandas.DataFrame(plain, columns=_COLUMNS)).rename_axis("trial")
 
 
 def t4(trials: Sequence[Trial]) -> dict[str, Any]:

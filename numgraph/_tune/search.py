@@ -7,7 +7,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -50,11 +50,9 @@ def changed(candidate: Configuration, changes: dict[Tunable, Any]) -> Configurat
     return {tunable: value for tunable, value in {**candidate, **changes}.items() if value is not UNTUNED}
 
 
-def _key(candidate: Configuration) -> Any:
+def _key(candidate: Configuration) -> Hashable:
     # An argument can be anything, and need not be hashable.
-    return frozenset(
-        (k, id(value) if k.setting is Setting.ARGUMENT else value) for k, value in candidate.items()
-    )
+    return frozenset((k, id(v) if k.setting is Setting.ARGUMENT else v) for k, v in candidate.items())
 
 
 def score(trial: Trial) -> float:
@@ -65,13 +63,10 @@ def _combinations(ranking: Ranking) -> Iterator[dict[Tunable, Any]]:
     """Yield every combination. The more a value lost by itself, the later it comes in."""
     taken = {tunable: [values[0][1]] for tunable, values in ranking.items()}
     yield {tunable: values[0] for tunable, values in taken.items()}
-    rest = [
-        (s / values[0][0], tunable, value) for tunable, values in ranking.items() for s, value in values[1:]
-    ]
+    rest = [(s / values[0][0], k, value) for k, values in ranking.items() for s, value in values[1:]]
     for _, tunable, value in sorted(rest, key=lambda entry: entry[0]):
-        yield from (
-            dict(zip(taken, row)) for row in itertools.product(*(taken | {tunable: [value]}).values())
-        )
+        rows = itertools.product(*(taken | {tunable: [value]}).values())
+        yield from (dict(zip(taken, row)) for row in rows)
         taken[tunable].append(value)
 
 
@@ -84,12 +79,12 @@ class Search:
         self.evaluator, self.workload, self._report = evaluator, evaluator.workload, report
         self.budget, self.end = budget, began + budget
         self.deadline, self._combined_by = began + budget * _SEARCHED_BY, began + budget * _COMBINED_BY
-        self._tried: dict[Any, Trial] = {}
+        self._tried: dict[Hashable, Trial] = {}
         self._cost = 0.0
         #: The fastest correct trial so far.
         self.best: Trial
         #: What each graph's tunables did by themselves, under its `graph_key`.
-        self.rankings: dict[Any, Ranking] = {}
+        self.rankings: dict[Hashable, Ranking] = {}
         self.status = SearchStatus.EXHAUSTIVE
         self.has_tunables = True
 
@@ -104,9 +99,8 @@ class Search:
 
     def fits(self, count: int, deadline: float | None = None) -> bool:
         """Whether there is time for so many more trials."""
-        return time.perf_counter() + count * self._mean_cost <= (
-            self.deadline if deadline is None else deadline
-        )
+        deadline = self.deadline if deadline is None else deadline
+        return time.perf_counter() + count * self._mean_cost <= deadline
 
     def is_promising(self, seconds: float, best: float) -> bool:
         # A very short run is mostly the noise of its launch.
@@ -114,7 +108,7 @@ class Search:
 
     def promising(self, ranking: Ranking) -> dict[Tunable, list[Any]]:
         return {
-            k: [v for s, v in values if self.is_promising(s, values[0][0])] for k, values in ranking.items()
+            k: [v for s, v in ranked if self.is_promising(s, ranked[0][0])] for k, ranked in ranking.items()
         }
 
     def replayed(self, what: Any, decide: Callable[[], Any]) -> Any:
@@ -154,11 +148,8 @@ class Search:
             values = [UNTUNED, *others]
             trials = self.attempt([changed(start.configuration, {tunable: value}) for value in values])
             # A node's setting that was wrong once could pass in a combination only by luck.
-            kept = [
-                (score(t), v)
-                for t, v in zip(trials, values)
-                if t.status is not TrialStatus.WRONG or not tunable.nodes
-            ]
+            barred = TrialStatus.WRONG if tunable.nodes else None
+            kept = [(score(t), v) for t, v in zip(trials, values) if t.status is not barred]
             ranking[tunable] = sorted(kept, key=lambda pair: pair[0])
             if score(best := min(trials, key=score)) * LEAST_GAIN < score(start):
                 start = best
@@ -190,13 +181,10 @@ class Search:
         """List a graph's tunables: those that decide most first, and among nodes the costliest."""
         domains, costs = self.workload.domains(candidate, self.evaluator.passes), {}
         if len({domain.tunable.nodes for domain in domains} - {()}) > 1 and self.fits(2):
-            try:
-                costs = dict(
-                    self.evaluator.memoized("costs", [candidate], lambda: self.workload.costs(candidate))[0]
-                )
-            except Error:
-                # One pass of a loop may leave a state that later nodes cannot take. Program order will do.
-                costs = {}
+            # One pass of a loop may leave a state that later nodes cannot take. Program order will do.
+            with suppress(Error):
+                measure = partial(self.workload.costs, candidate)
+                costs = dict(self.evaluator.memoized("costs", [candidate], measure)[0])
 
         def rank(domain: Domain) -> tuple[int, float]:
             setting, _, nodes = domain.tunable

@@ -146,9 +146,8 @@ def _node_domains(body: Body, space: Space, gpu: GpuTraits | None, parallel: set
         given = tuple(dict.fromkeys(c for c in given if c != config))
         found: list[tuple[Setting, Hashable, Sequence[Any]]] = [(Setting.LAUNCH, config, (*given, *blocks))]
         if gpu and code and not (bounds or code.options.max_registers):
-            found.append(
-                (Setting.REGISTERS, None, [n for n in _REGISTER_STEPS if n < gpu.registers(code)][:-4:-1])
-            )
+            fewer = [n for n in _REGISTER_STEPS if n < gpu.registers(code)]
+            found.append((Setting.REGISTERS, None, fewer[:-4:-1]))
         if gpu and config.cluster_policy is None and any(c.cluster for c in (config, *given)):
             found.append((Setting.CLUSTER_POLICY, config, CLUSTER_POLICIES[1:]))
         if gpu and gpu.most_urgent and config.priority is None and item.serial in parallel:

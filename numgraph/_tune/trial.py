@@ -85,9 +85,7 @@ def shown(value: Any) -> Any:
 
 
 def describe(configuration: Configuration) -> str:
-    return (
-        ", ".join(f"{tunable.name}={shown(value)}" for tunable, value in configuration.items()) or "untuned"
-    )
+    return ", ".join(f"{k.name}={shown(value)}" for k, value in configuration.items()) or "untuned"
 
 
 def encode(configuration: Configuration) -> list[dict[str, Any]]:
@@ -126,7 +124,6 @@ def decode(entries: list[dict[str, Any]]) -> Configuration:
         nodes = check.integers(entry["nodes"], "nodes", 0)
         if bool(nodes) != (setting in OF_NODES):
             raise ValueError(f"the setting {setting.value!r} cannot have the nodes {list(nodes)}")
-        configuration[Tunable(setting, check.text(entry["name"], "name"), nodes)] = _value(
-            setting, entry["value"]
-        )
+        tunable = Tunable(setting, check.text(entry["name"], "name"), nodes)
+        configuration[tunable] = _value(setting, entry["value"])
     return configuration
