@@ -19,7 +19,7 @@ from numgraph import __main__ as self_check
 from numgraph._driver.calls import error_for
 from numgraph._frontends.numba import typesystem
 from numgraph._kernel import linker
-from numgraph._sweep.cluster import _ranks
+from numgraph._sweep.dask import gpu_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Grid size")
 
@@ -209,7 +209,7 @@ def test_an_allocation_that_can_never_fit_is_refused_at_instantiation(device):
 
 def test_dask_workers_that_see_the_same_gpus_are_numbered():
     sights = {"b": ("node", None), "a": ("node", None), "c": ("other", None), "d": ("node", "1,0")}
-    assert _ranks(sights) == {"a": 0, "b": 1, "c": 0, "d": 0}
+    assert gpu_ranks(sights) == {"a": 0, "b": 1, "c": 0, "d": 0}
 
 
 def test_the_self_check_names_an_extra_that_does_not_suit_the_driver():

@@ -193,7 +193,7 @@ def test_points_that_do_not_fit_go_in_chunks(device, monkeypatch):
     offsets = np.arange(100.0)
     with ng.Sweep(shifting(), ["u"], device=device, strategy="batch") as run:
         result = run({"offset": offsets})
-        (used,) = run._solver._engines.values()
+        (used,) = run._coordinator.solver._engines.values()
     assert len(used.lanes) * used.capacity < 40
     np.testing.assert_array_equal(result.u, [shifted(offset=b) for b in offsets])
 

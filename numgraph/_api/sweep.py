@@ -68,20 +68,13 @@ class Sweep:
             check.flag(optimize, "optimize"),
             store is None,
         )
-        coordinator = Coordinator(
-            job if overrides is None else job.overridden(overrides),
-            None if store is None else store_path(store),
-            client,
-            None if progress is None else check.flag(progress, "progress"),
-        )
-        self._coordinator: Coordinator | None = coordinator
+        job = job if overrides is None else job.overridden(overrides)
+        progress = None if progress is None else check.flag(progress, "progress")
+        path = None if store is None else store_path(store)
+        self._coordinator: Coordinator | None = Coordinator(job, path, client, progress)
         self._lock, self._busy = threading.RLock(), False
         if overrides is not None:
-            overrides.warn_if_elsewhere(coordinator.solver.name)
-
-    @property
-    def _solver(self) -> object:
-        return self._coordinator and self._coordinator.solver
+            overrides.warn_if_elsewhere(self._coordinator.solver.name)
 
     def __call__(self, points: PointsLike) -> xarray.Dataset:
         """Run `points`, in any form that `sweep` takes."""

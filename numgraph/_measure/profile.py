@@ -87,14 +87,10 @@ def profile(state: State) -> pandas.DataFrame:
         op = item.op
         if isinstance(op, ops.Read | ops.Loop | ops.Branch | ops.Embed):
             continue
-        row: dict[str, Any] = {
-            "node": item.name or op.kind,
-            "kind": op.kind,
-            "line": str(item.line),
-            "note": "",
-        }
+        row: dict[str, Any] = {"kind": op.kind, "line": str(item.line), "note": ""}
+        row["node"] = item.name or (op.name if isinstance(op, ops.Launch) else op.kind)
         if isinstance(op, ops.Launch):
-            row |= {"node": item.name or op.name} | _launch_columns(op, calls.get(item.serial), state.device)
+            row |= _launch_columns(op, calls.get(item.serial), state.device)
         if position in times:
             seconds, runs = times[position]
             row |= {"seconds": seconds, "runs": runs, "share": seconds * runs / total}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +37,6 @@ class _Unknown(Exception):
     """An expression needs an element that could not be read."""
 
 
-def _placed(body: Body) -> Iterator[int]:
-    """Yield how far after the body's first item each of its items comes, in `walk` order."""
-    position = 0
-    for item in body.items:
-        yield position
-        position += sum(1 for _ in walk(item))
-
-
 class _Stepper:
     def __init__(self, device: Device, settings: Settings, values: Values) -> None:
         self.machine, self.events = Machine(device, 1, {}), device.events()
@@ -71,13 +64,12 @@ class _Stepper:
         return int(value)
 
     def body(self, body: Body, first: int, runs: int) -> None:
-        positions = {item.serial: first + offset for item, offset in zip(body.items, _placed(body))}
+        starts = itertools.accumulate((len(list(walk(item))) for item in body.items), initial=first)
+        positions = {item.serial: start for item, start in zip(body.items, starts)}
         for item in sorted_items(body):
-            try:
-                if item.enabled:
+            if item.enabled:
+                with suppress(_Unknown):
                     self._item(item, positions[item.serial], runs)
-            except _Unknown:
-                continue
 
     def _item(self, item: Item, position: int, runs: int) -> None:
         op = item.op

@@ -51,12 +51,8 @@ def _set(item: Item, tunable: Tunable, value: Any) -> Item:
 def _chained(body: Body) -> Body:
     order = [item.serial for item in sorted_items(body) if not isinstance(item.op, ops.Read)]
     before = dict(zip(order[1:], order))
-    return body._replace(
-        items=tuple(
-            item._replace(after=item.after | {before[item.serial]}) if item.serial in before else item
-            for item in body.items
-        )
-    )
+    items = (i._replace(after=i.after | {before[i.serial]}) if i.serial in before else i for i in body.items)
+    return body._replace(items=tuple(items))
 
 
 def apply(body: Body, configuration: Configuration) -> Body:

@@ -53,9 +53,7 @@ def graph_setting(configuration: Configuration, setting: Setting, default: Any =
 
 
 def arguments_of(configuration: Configuration) -> dict[str, Any]:
-    return {
-        tunable.name: value for tunable, value in configuration.items() if tunable.setting is Setting.ARGUMENT
-    }
+    return {k.name: value for k, value in configuration.items() if k.setting is Setting.ARGUMENT}
 
 
 def graph_key(configuration: Configuration) -> Hashable:

@@ -73,11 +73,7 @@ def fitting_part(
             return configuration
         unknown = in_words(nearest.unknown)
     # Only a whole launch from space= can change what a kernel computes.
-    unchecked = [
-        tunable
-        for tunable, value in configuration.items()
-        if tunable.nodes and isinstance(value, LaunchConfig)
-    ]
+    unchecked = [k for k, value in configuration.items() if k.nodes and isinstance(value, LaunchConfig)]
     left_out = f", except {check.listed(tunable.name for tunable in unchecked)}" if unchecked else ""
     warn(
         f"this tuning was made by another Python or numgraph, or for another graph: {unknown} could not be "

@@ -22,20 +22,10 @@ def split(attribute: object) -> set[str]:
     return set(attribute.split(_SEPARATOR)) if isinstance(attribute, str) and attribute else {UNRECORDED}
 
 
-class MixWarning:
-    """Warns once, as soon as the points of one result have more than one arithmetic."""
-
-    def __init__(self, stored: Iterable[str], store: Path | None) -> None:
-        self._seen, self._store, self._warned = set(stored), store, False
-
-    def check(self, *added: str) -> None:
-        self._seen.update(added)
-        if self._warned or len(self._seen) < 2:
-            return
-        self._warned = True
-        whose = "this sweep" if self._store is None else f"the store {self._store}"
-        way_out = "use workers that are alike" if self._store is None else "fill a new store with one of them"
-        warn(
-            f"the last bits may differ between the points of {whose}, since they come from more than one "
-            f"arithmetic: {joined(self._seen)}. If the bits matter, {way_out}."
-        )
+def warn_of_mix(texts: Iterable[str], store: Path | None) -> None:
+    whose = "this sweep" if store is None else f"the store {store}"
+    way_out = "use workers that are alike" if store is None else "fill a new store with one of them"
+    warn(
+        f"the last bits may differ between the points of {whose}, since they come from more than one "
+        f"arithmetic: {joined(texts)}. If the bits matter, {way_out}."
+    )

@@ -14,7 +14,7 @@ import numpy as np
 
 from numgraph._errors import warn
 from numgraph._measure.progress import progress_bar
-from numgraph._sweep.arithmetic import ARITHMETIC, UNRECORDED, MixWarning, joined
+from numgraph._sweep.arithmetic import ARITHMETIC, UNRECORDED, joined, warn_of_mix
 from numgraph._sweep.dask import DaskSolver
 from numgraph._sweep.identity import SweepIdentity
 from numgraph._sweep.job import Job, Study
@@ -22,7 +22,7 @@ from numgraph._sweep.outcome import Status
 from numgraph._sweep.points import Points
 from numgraph._sweep.recheck import recheck
 from numgraph._sweep.result import Rows, dataset
-from numgraph._sweep.solver import PointSolver, Report, Solver
+from numgraph._sweep.solver import PointSolver, Request, Solver
 from numgraph._sweep.store import Store
 from numgraph._version import __version__
 
@@ -32,10 +32,8 @@ if TYPE_CHECKING:
 
 @functools.cache
 def _versions() -> str:
-    others = (
-        f"{name} {metadata.version(name)}" for name in ("numba", "numba-cuda", "cuda-bindings", "numpy")
-    )
-    return ", ".join([f"numgraph {__version__}", *others])
+    others = ("numba", "numba-cuda", "cuda-bindings", "numpy")
+    return ", ".join([f"numgraph {__version__}", *(f"{name} {metadata.version(name)}" for name in others)])
 
 
 def _attribute(value: np.generic) -> Any:
@@ -46,19 +44,15 @@ def _attribute(value: np.generic) -> Any:
     return number if value.dtype.kind == "f" and np.isfinite(value) else str(value)
 
 
-def _attributes(study: Study, solver: PointSolver, report: Report, seconds: float) -> dict[str, Any]:
-    params = study.first.params if study.first else {}
+def _attributes(request: Request, solver: PointSolver, seconds: float) -> dict[str, Any]:
+    params, axes = request.study.first.params if request.study.first else {}, request.study.points.axes
     return {
-        **{
-            f"param_{name}": _attribute(p.default)
-            for name, p in params.items()
-            if name not in study.points.axes
-        },
+        **{f"param_{name}": _attribute(p.default) for name, p in params.items() if name not in axes},
         "device": solver.label,
         "device_name": solver.name,
-        "strategy": ", ".join(report.choices) or "none",
-        "strategy_reason": "; ".join(filter(None, report.choices.values())),
-        "compiles": report.compiles,
+        "strategy": ", ".join(request.choices) or "none",
+        "strategy_reason": "; ".join(filter(None, request.choices.values())),
+        "compiles": request.compiles,
         "seconds": seconds,
         "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": _versions(),
@@ -66,7 +60,7 @@ def _attributes(study: Study, solver: PointSolver, report: Report, seconds: floa
 
 
 class Coordinator:
-    """It serves one call at a time."""
+    """Keeps the solver of a sweep from one call to the next. It serves one call at a time."""
 
     def __init__(self, job: Job, store: Path | None, client: object, progress: bool | None) -> None:
         self._job, self._store, self._progress = job, store, progress
@@ -78,14 +72,14 @@ class Coordinator:
         """With `once`, no other call will follow."""
         began, study = time.perf_counter(), Study(self._job, Points(points))
         self._warn_of_idle_axes(study)
-        size = study.points.size
+        size, request = study.points.size, Request(study, once)
 
         def fill(sink: Rows | Store, spans: list[range]) -> dict[str, Any]:
-            report, mix = Report(), MixWarning(sink.arithmetics, self._store)
             if spans:
-                self._compute(study, spans, sink, report, mix, once)
-            mix.check()
-            attrs = _attributes(study, self.solver, report, time.perf_counter() - began)
+                self._compute(request, spans, sink)
+            elif len(sink.arithmetics) > 1:
+                warn_of_mix(sink.arithmetics, self._store)
+            attrs = _attributes(request, self.solver, time.perf_counter() - began)
             return attrs | {ARITHMETIC: joined(sink.arithmetics)}
 
         if self._store is None:
@@ -98,26 +92,21 @@ class Coordinator:
                 warn(f"{failed} of {size} points failed in an earlier run, and `status` marks them")
             return store.dataset(fill(store, missing))
 
-    def _compute(
-        self,
-        study: Study,
-        spans: list[range],
-        sink: Rows | Store,
-        report: Report,
-        mix: MixWarning,
-        once: bool,
-    ) -> None:
-        size, failed, error = study.points.size, 0, None
-        done = size - sum(map(len, spans))
+    def _compute(self, request: Request, spans: list[range], sink: Rows | Store) -> None:
+        size, failed, error = request.study.points.size, 0, None
+        done, seen, warned = size - sum(map(len, spans)), set(sink.arithmetics), False
         # An optimiser asks for one point at a time, and a bar would cost as much as the point.
         wanted = False if self._progress is None and size == 1 else self._progress
         with (
-            closing(self.solver.solve(study, spans, report, once)) as outcomes,
+            closing(self.solver.solve(request, spans)) as outcomes,
             progress_bar(wanted, size, initial=done, unit="point") as show,
         ):
             for outcome in outcomes:
-                # First, so that a warning that is an error keeps the points out.
-                mix.check(outcome.arithmetic)
+                # This comes before `put`, so that a warning that is an error keeps the points out.
+                seen.add(outcome.arithmetic)
+                if len(seen) > 1 and not warned:
+                    warn_of_mix(seen, self._store)
+                    warned = True
                 sink.put(outcome)
                 failed += int(np.count_nonzero(outcome.status >= Status.FAULT))
                 done, error = done + len(outcome.points), error or outcome.error
@@ -146,5 +135,4 @@ class Coordinator:
         # Another graph of a model function may use what the first does not.
         elif study.first is not None and not study.arguments:
             for name in sorted(study.first.params.keys() & set(study.swept) - study.first.used_parameters()):
-                message = f"no node uses the parameter {name!r}, so its values all give the same result"
-                warn(message)
+                warn(f"no node uses the parameter {name!r}, so its values all give the same result")

@@ -10,18 +10,19 @@ import socket
 import uuid
 import zlib
 from collections import OrderedDict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from numgraph import _checks as check
 from numgraph._errors import DeviceError, warn
 from numgraph._sweep.extras import require
-from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
+from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, pieces
 from numgraph._sweep.outcome import Outcome
 from numgraph._sweep.result import Rows
-from numgraph._sweep.solver import Report, Solver
+from numgraph._sweep.solver import PointSolver, Request, Solver
 from numgraph._sweep.workers import Expectation, functions_of
 
 #: Enough tasks to even out the workers' loads, and enough in flight that none of them waits.
@@ -29,6 +30,7 @@ _TASKS_PER_WORKER, _IN_FLIGHT_PER_WORKER = 8, 2
 _MOST_TASK_BYTES = 2**26
 #: A client that dies cannot release its job, so a worker keeps only so many.
 _KEPT_JOBS = 4
+_ANY_GPU = (None, "cuda")
 
 # What follows, up to `DaskSolver`, runs on the workers.
 
@@ -40,19 +42,19 @@ class _Worker(Solver):
         self._functions = functions_of(job)
         self._met: set[str] = set()
 
-    def check(self, expected: Expectation) -> list[str]:
-        if expected.graph in self._met:
-            return []
-        warnings = expected.check(self.job, self._functions)
+    def compute(self, request: Request, span: range, expected: Expectation) -> tuple[Any, ...]:
+        warnings = [] if expected.graph in self._met else expected.check(self.job, self._functions)
         self._met.add(expected.graph)
-        return warnings
+        rows = self.fill(request, Rows(span, request.study.schema))
+        outcome = rows.complete()._replace(arithmetic=self.arithmetic)
+        return outcome, request.choices, request.compiles, self.label, warnings
 
 
 def _with_own_gpu(job: Job, rank: int) -> Job:
     from numgraph._driver.context import gpu_count
 
     with suppress(DeviceError):
-        if job.device in (None, "cuda") and rank and (count := gpu_count()) > 1:
+        if job.device in _ANY_GPU and rank and (count := gpu_count()) > 1:
             return job._replace(device=f"cuda:{rank % count}")
     return job
 
@@ -72,7 +74,7 @@ _solvers: OrderedDict[str, _Worker] = OrderedDict()
 _device_thread = ThreadPoolExecutor(1, "numgraph")
 
 
-class _Unknown(NamedTuple):
+class _NeedsJob(NamedTuple):
     """The answer of a worker that has not been sent the job."""
 
     worker: str
@@ -86,7 +88,7 @@ def _serve(token: str, job: bytes | None, task: bytes) -> Any:
     def serve() -> Any:
         if token not in _solvers:
             if job is None:
-                return _Unknown(address)
+                return _NeedsJob(address)
             while len(_solvers) >= _KEPT_JOBS:
                 _solvers.popitem(last=False)
             given, ranks = pickle.loads(job)
@@ -101,19 +103,6 @@ def _release(token: str) -> None:
     _device_thread.submit(_solvers.pop, token, None)
 
 
-def _device_of(solver: Solver) -> tuple[str, str]:
-    return solver.label, solver.name
-
-
-def _compute(
-    study: Study, span: range, once: bool, expected: Expectation, solver: _Worker
-) -> tuple[Outcome, Report, str, list[str]]:
-    warnings = solver.check(expected)
-    rows, report = Rows(span, study.schema), Report()
-    error = solver.fill(rows, study, report, once)
-    return rows.complete()._replace(error=error, arithmetic=solver.arithmetic), report, solver.label, warnings
-
-
 def _packed(value: Any) -> bytes:
     cloudpickle = require("cloudpickle", "dask", "client")
     try:
@@ -124,8 +113,8 @@ def _packed(value: Any) -> bytes:
         ) from error
 
 
-class DaskSolver:
-    """A `PointSolver`. Each worker is sent the job when it first needs it, and keeps its engines."""
+class DaskSolver(PointSolver):
+    """Each worker is sent the job when it first needs it, and keeps its engines."""
 
     def __init__(self, client: Any, job: Job) -> None:
         self._distributed = require("distributed", "dask", "client")
@@ -133,15 +122,11 @@ class DaskSolver:
             raise TypeError(f"client must be a distributed.Client, not {check.shown(client)}")
         if client.asynchronous:
             raise ValueError("client must not be asynchronous: a sweep waits for its results")
-        ranks = (
-            {}
-            if job.device not in (None, "cuda")
-            else gpu_ranks(client.run(_gpus_in_sight, on_error="ignore"))
-        )
+        ranks = gpu_ranks(client.run(_gpus_in_sight, on_error="ignore")) if job.device in _ANY_GPU else {}
         self._client, self._job, self._token = client, _packed((job, ranks)), uuid.uuid4().hex
         self._expected = functools.partial(Expectation.of, functions_of(job), job)
         self._warned: set[str] = set()
-        self.label, self.name = self._submit(_packed(_device_of), self._job).result()
+        self.label, self.name = self._submit(_packed(attrgetter("label", "name")), self._job).result()
 
     def _submit(self, task: bytes, job: bytes | None = None, worker: str | None = None) -> Any:
         place = {"workers": [worker], "allow_other_workers": True} if worker else {}
@@ -151,13 +136,13 @@ class DaskSolver:
     def _workers(self) -> int:
         return max(1, len(self._client.nthreads()))
 
-    def solve(self, study: Study, spans: Iterable[range], report: Report, once: bool) -> Generator[Outcome]:
-        spans = list(spans)
+    def solve(self, request: Request, spans: Sequence[range]) -> Generator[Outcome]:
+        study = request.study
         size = -(-sum(map(len, spans)) // (_TASKS_PER_WORKER * self._workers()))
         size = max(1, min(size, _MOST_TASK_BYTES // study.point_bytes, MOST_POINTS_AT_ONCE))
         expected = self._expected(study)
         waiting = (
-            _packed(functools.partial(_compute, study.part(span), span, once, expected))
+            _packed(methodcaller("compute", Request(study.part(span), request.once), span, expected))
             for span in pieces(spans, size)
         )
         flying: dict[Any, bytes] = {}
@@ -179,10 +164,10 @@ class DaskSolver:
                 future = next(ended)
                 answer, task = future.result(), flying.pop(future)
                 future.release()
-                if isinstance(answer, _Unknown):
+                if isinstance(answer, _NeedsJob):
                     launch(task, self._job, answer.worker)
                     continue
-                outcome, took, label, warnings = answer
+                outcome, choices, compiles, label, warnings = answer
                 for message in set(warnings) - self._warned:
                     self._warned.add(message)
                     warn(message)
@@ -191,8 +176,8 @@ class DaskSolver:
                         f"one worker computes on {self.label} and another on {label}, whose bits may differ. "
                         "Name one with device=."
                     )
-                report.compiles += took.compiles
-                report.choices = took.choices | report.choices
+                request.compiles += compiles
+                request.choices = choices | request.choices
                 yield outcome
         finally:
             for future in flying:

@@ -23,8 +23,6 @@ from numgraph._sweep import strategies
 from numgraph._sweep.recipe import Recipe
 from numgraph._sweep.strategies import Tuned
 
-UNTUNED = Tuned()
-
 #: For each swept parameter and each given array: a row for each point.
 Columns = Mapping[str, np.ndarray]
 
@@ -115,7 +113,7 @@ class Engine:
         strategy: str,
         settings: Settings,
         points: int | None,
-        tuned: Tuned = UNTUNED,
+        tuned: Tuned,
     ) -> None:
         self.choice, program = strategies.choose(strategy, recipe, device, settings, points, tuned.unroll)
         #: The entries that hold the user's kernels, each of which is one compile.

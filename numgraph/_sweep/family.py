@@ -86,9 +86,8 @@ class Member:
         #: For each constant, each parameter's default and each storage: what tells its value from another.
         self.values = [expr.data.tobytes() for expr in self.constants]
         self.values += [param.default.tobytes() for param in model.params.values()]
-        self.values += [
-            b"" if s.initial is None else hashlib.sha256(s.initial.data).digest() for s in self.storages
-        ]
+        initials = (storage.initial for storage in self.storages)
+        self.values += [b"" if data is None else hashlib.sha256(data.data).digest() for data in initials]
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, ArrayRef):
@@ -110,20 +109,10 @@ class Member:
     def _describe(self, body: Body) -> Iterator[Any]:
         places = {item.serial: n for n, item in enumerate(body.items)}
         for item in body.items:
-            parts = (
-                []
-                if isinstance(item.op, ops.Embed)
-                else [self._value(value) for _, value, _ in item.op.parts()]
-            )
-            edits = [
-                sorted(places[s] for s in serials if s in places) for serials in (item.after, item.without)
-            ]
-            yield (
-                item.op.kind,
-                parts,
-                edits,
-                [(inner.case, list(self._describe(inner))) for inner in bodies_of(item)],
-            )
+            parts = [] if isinstance(item.op, ops.Embed) else [self._value(v) for _, v, _ in item.op.parts()]
+            edits = [sorted(places[s] for s in edges if s in places) for edges in (item.after, item.without)]
+            bodies = [(inner.case, list(self._describe(inner))) for inner in bodies_of(item)]
+            yield item.op.kind, parts, edits, bodies
 
 
 class Family:
@@ -162,9 +151,7 @@ class Family:
         """Return the values of what differs, for points whose members have the positions `which`."""
         distinct, back = np.unique(which, return_inverse=True)
         members = [self.members[n] for n in distinct]
-        rows: dict[str, Any] = {
-            name: [m.constants[n].data for m in members] for name, n in self._constants.items()
-        }
+        rows: dict[str, Any] = {k: [m.constants[n].data for m in members] for k, n in self._constants.items()}
         rows |= {name: [m.model.params[name].default for m in members] for name in self._defaults}
         for name, n in self._contents.items():
             storages = [member.storages[n] for member in members]

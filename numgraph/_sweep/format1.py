@@ -123,9 +123,7 @@ def _inside(value: Any, names: set[str]) -> Iterator[Any]:
 def _walk(root: Any, names: set[str]) -> tuple[str, list[Any]]:
     digest, waiting, seen = hashlib.sha256(), [root], set()
     for value in waiting:
-        plain = value is None or isinstance(
-            value, int | float | complex | str | bytes | np.ndarray | np.generic
-        )
+        plain = isinstance(value, int | float | complex | str | bytes | np.ndarray | np.generic | None)
         digest.update(repr(_value(value, 0) if plain else type(value).__name__).encode())
         if not plain and id(value) not in seen:
             seen.add(id(value))

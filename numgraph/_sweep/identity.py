@@ -27,10 +27,11 @@ class Unverified(NamedTuple):
     warnings: list[str]
 
 
-def add_model(identity: Identity, model: Model, job: Job, study: Study) -> None:
+def add_model(identity: Identity, model: Model, job: Job, study: Study) -> Identity:
     defaults = {name: param.default.tobytes() for name, param in model.params.items()}
     arrays = {name: model.named[name] for name in (*job.outputs, *study.points.arrays)}
     add_graph(identity, model.body, defaults, arrays, study.swept)
+    return identity
 
 
 def _values(array: np.ndarray) -> Any:
@@ -40,10 +41,7 @@ def _values(array: np.ndarray) -> Any:
 def identify(job: Job, study: Study, device: str) -> Identity:
     identity, points = Identity(), study.points
     identity.add("points", points.dims, points.shape)
-    for name, values in (
-        *points.labelling().items(),
-        *((name, points.values[name]) for name in points.arrays),
-    ):
+    for name, values in [*points.labelling().items(), *((n, points.values[n]) for n in points.arrays)]:
         identity.add("points", name, _values(values))
     # A model function can read anything, so only the graphs that it builds tell whether it has changed.
     for model in study.models(job):

@@ -51,17 +51,15 @@ class Job(NamedTuple):
     def overridden(self, overrides: Overrides, then: Callable[[Model], Model] = _unchanged) -> Job:
         """Return the job with the settings of a tuning or a candidate. Its graphs also go through `then`."""
         setting = functools.partial(graph_setting, overrides.configuration)
-        strategy = setting(Setting.STRATEGY, self.strategy)
-        if self.strategy not in ("auto", strategy):
-            raise ValueError(
-                f"strategy is {self.strategy!r}, but the tuning chose {strategy!r}; leave one out"
-            )
+        asked, strategy = self.strategy, setting(Setting.STRATEGY, self.strategy)
+        if asked not in ("auto", strategy):
+            raise ValueError(f"strategy is {asked!r}, but the tuning chose {strategy!r}; leave one out")
         tuned = Tuned(setting(Setting.UNROLL), setting(Setting.STREAMS), setting(Setting.BATCH))
         job = self._replace(strategy=strategy, tuned=tuned)
-        if isinstance(self.model, Model):
-            return job._replace(model=_overridden(overrides, then, self.model))
-        arguments = {name: v for name, v in overrides.arguments.items() if takes_keyword(self.model, name)}
         rewrite = functools.partial(_overridden, overrides, then)
+        if isinstance(self.model, Model):
+            return job._replace(model=rewrite(self.model))
+        arguments = {name: v for name, v in overrides.arguments.items() if takes_keyword(self.model, name)}
         return job._replace(model=functools.partial(self.model, **arguments), rewrite=rewrite)
 
 
@@ -105,11 +103,8 @@ def as_argument(value: Any) -> Any:
 def _arguments(function: Callable[..., Any]) -> dict[str, bool]:
     """Return the arguments that an axis can name, and whether each needs one."""
     parameters = inspect.signature(function).parameters.values()
-    return {
-        p.name: p.default is p.empty
-        for p in parameters
-        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-    }
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {p.name: p.default is p.empty for p in parameters if p.kind in named}
 
 
 def _first_equal(values: Any, positions: np.ndarray) -> np.ndarray:

@@ -42,9 +42,8 @@ def _texts(values: Any) -> np.ndarray:
 
 def _told_apart(labels: np.ndarray, values: Any) -> np.ndarray:
     """Number the labels that stand for several values, as those of two lambdas or of 1 and "1" would."""
-    if len(np.unique(labels)) == len(labels) or (
-        isinstance(values, np.ndarray) and values.dtype.kind != "O" and values.ndim == 1
-    ):
+    plain = isinstance(values, np.ndarray) and values.dtype.kind != "O" and values.ndim == 1
+    if plain or len(np.unique(labels)) == len(labels):
         return labels
     meanings: dict[Any, dict[Any, int]] = {}
     numbers = []
@@ -89,7 +88,7 @@ class Points:
         #: For each axis whose labels had to be numbered: the labels without their numbers.
         self._unnumbered: dict[str, np.ndarray] = {}
         #: Of a part: its first point, and the positions that `positions` returns.
-        self._part: tuple[int, dict[str, np.ndarray]] | None = None
+        self.subset: tuple[int, dict[str, np.ndarray]] | None = None
         if self.size > MAX_POINTS:
             raise ValueError(f"these axes make {self.size:,} points; a sweep has at most {MAX_POINTS:,}")
         if "status" in self.axes or ("point" in self.axes and self.labels is not None):
@@ -105,10 +104,8 @@ class Points:
     def _cell(self, name: str, position: int) -> str:
         if self.labels is None:
             return f"axis {name!r}, entry {position}"
-        label = self.labels[position]
-        return f"column {name!r}, row {position}" + (
-            f" (labelled {label})" if str(label) != str(position) else ""
-        )
+        row, label = f"column {name!r}, row {position}", str(self.labels[position])
+        return row if label == str(position) else f"{row} (labelled {self.labels[position]})"
 
     def _refuse_empty_cells(self, name: str, values: Any) -> None:
         empty: Any
@@ -167,34 +164,24 @@ class Points:
                 raise ValueError(name)
         except (TypeError, ValueError, OverflowError):
             self._refuse_words(name, values)
-            given = exact = np.array(
-                [self._one(param, value, n) for n, value in enumerate(values)], param.dtype
-            )
-        self.values[name], self.shown[name] = (
-            exact.copy(),
-            (exact if param.dtype.kind in "biu" else given).copy(),
-        )
+            given = exact = np.array([self._one(param, v, n) for n, v in enumerate(values)], param.dtype)
+        self.values[name] = exact.copy()
+        self.shown[name] = (exact if param.dtype.kind in "biu" else given).copy()
         rounds = given.dtype != exact.dtype and param.dtype.kind in "fc"
         if rounds and (lost := len(np.unique(given)) - len(np.unique(exact))):
-            message = (
-                f"{lost} distinct values of {name!r} round to the same {param.dtype} as another one does"
-            )
-            warn(message)
+            warn(f"{lost} distinct values of {name!r} round to the same {param.dtype} as another one does")
 
     def warn_if_rounded_to(self, earlier: Points) -> None:
         """Warn of a step so small that it changes nothing, as an optimiser takes to find a slope."""
         for name in self.shown.keys() & earlier.shown.keys():
             given, exact = self.shown[name], self.values[name]
-            rounded = (
-                isinstance(exact, np.ndarray) and exact.dtype.kind in "fc" and exact.dtype != given.dtype
-            )
-            same = rounded and np.array_equal(exact, earlier.values[name])
+            floats = isinstance(exact, np.ndarray) and exact.dtype.kind in "fc"
+            same = floats and exact.dtype != given.dtype and np.array_equal(exact, earlier.values[name])
             if same and not np.array_equal(given, earlier.shown[name]):
-                message = (
+                warn(
                     f"{name!r} differs from the call before, but rounds to the same {exact.dtype}. "
                     "An optimiser will see no slope: give it wider steps."
                 )
-                warn(message)
 
     def _refuse_words(self, name: str, values: Any) -> None:
         """One word makes a reader take a whole column as text. Name that cell, not the first."""
@@ -230,12 +217,8 @@ class Points:
         return result[()]
 
     def _first_contents(self, name: str, array: ArrayRef, values: Any) -> np.ndarray:
-        if (
-            self.labels is None
-            and array.ndim
-            and len(values) == len(array)
-            and np.ndim(values[0]) == array.ndim - 1
-        ):
+        may_be_one = self.labels is None and array.ndim and len(values) == len(array)
+        if may_be_one and np.ndim(values[0]) == array.ndim - 1:
             values = [values]
         rows = np.empty((len(values), *array.shape), array.dtype)
         for n, value in enumerate(values):
@@ -265,8 +248,8 @@ class Points:
 
     def positions(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """For each axis: which of its values each of `points` takes."""
-        if self._part is not None:
-            return {name: positions[points - self._part[0]] for name, positions in self._part[1].items()}
+        if self.subset is not None:
+            return {name: positions[points - self.subset[0]] for name, positions in self.subset[1].items()}
         if self.labels is not None or not self.axes:
             return dict.fromkeys(self.axes, points)
         return dict(zip(self.axes, np.unravel_index(points, self.shape)))
@@ -275,7 +258,7 @@ class Points:
         """Return a copy that knows only the points of `span`, under the same numbers."""
         part = copy.copy(self)
         positions: dict[str, np.ndarray] = {}
-        part.labels, part.values, part.shown, part._part = None, {}, {}, (span.start, positions)
+        part.labels, part.values, part.shown, part.subset = None, {}, {}, (span.start, positions)
         for name, taken in self.positions(np.arange(span.start, span.stop)).items():
             used, positions[name] = np.unique(taken, return_inverse=True)
             values = self.values[name]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from contextlib import closing
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from numgraph._sweep.identity import another_sweep
 from numgraph._sweep.job import Study
 from numgraph._sweep.outcome import Outcome
 from numgraph._sweep.result import Rows
-from numgraph._sweep.solver import PointSolver, Report
+from numgraph._sweep.solver import PointSolver, Request
 from numgraph._sweep.store import Store
 
 #: No further points are begun after so many seconds.
@@ -51,15 +50,6 @@ def _spread(count: int) -> list[int]:
     return list(order)
 
 
-def _compute(solver: PointSolver, study: Study, point: int) -> Outcome:
-    rows = Rows(range(point, point + 1), study.schema)
-    # The engines may be kept for the points that are missing, so they are not sized for this one.
-    with closing(solver.solve(study, [rows.span], Report(), False)) as outcomes:
-        for outcome in outcomes:
-            rows.put(outcome)
-    return rows.complete()
-
-
 def recheck(store: Store, unknown: str, study: Study, solvers: Sequence[PointSolver]) -> bool:
     """Refuse the store if a point comes out otherwise. Return whether all came out with the same bits.
 
@@ -69,7 +59,10 @@ def recheck(store: Store, unknown: str, study: Study, solvers: Sequence[PointSol
     finished, checked, exact, deadline = store.finished_points(), 0, True, None
     for point in finished[_spread(len(finished))].tolist():
         stored, close = store.read(point), False
-        for computed in (_compute(solver, study, point) for solver in solvers):
+        for solver in solvers:
+            # The engines may be kept for the points that are missing, so they are not sized for this one.
+            rows = solver.fill(Request(study, once=False), Rows(range(point, point + 1), study.schema))
+            computed = rows.complete()
             if _same(stored, computed, exactly=True):
                 break
             close |= _same(stored, computed, exactly=False)

@@ -64,12 +64,13 @@ class Rows:
         self.status = np.full(len(span), Status.PENDING, np.int8)
         self.missing = len(span)
         self.arithmetics: set[str] = set()
+        #: What went wrong at the first point that failed.
+        self.error: str | None = None
 
     def _declare(self, schema: Schema) -> None:
         check_room(len(self.span), schema)
-        self.variables |= {
-            name: np.empty((len(self.span), *shape), dtype) for name, (shape, dtype) in schema.items()
-        }
+        for name, (shape, dtype) in schema.items():
+            self.variables[name] = np.empty((len(self.span), *shape), dtype)
 
     def conform(self, schema: Schema) -> None:
         """Make room for values of this schema, widening types where `post` has returned several."""
@@ -101,13 +102,14 @@ class Rows:
         self.status[rows] = outcome.status
         self.missing -= len(outcome.points)
         self.arithmetics.add(outcome.arithmetic)
+        self.error = self.error or outcome.error
 
     def complete(self) -> Outcome:
         """Return all the rows, blank where a point failed."""
         failed = np.flatnonzero(self.status >= Status.FAULT)
         for values in self.variables.values():
             values[failed] = blank(values.dtype)
-        return Outcome(np.arange(self.span.start, self.span.stop), self.variables, self.status)
+        return Outcome(np.arange(self.span.start, self.span.stop), self.variables, self.status, self.error)
 
 
 def dataset(rows: Rows, points: Points, attrs: Mapping[str, Any]) -> xarray.Dataset:

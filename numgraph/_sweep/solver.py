@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Generator, Hashable, Iterable, Iterator
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -28,9 +28,12 @@ _KEPT_ENGINES = 8
 
 
 @dataclass
-class Report:
-    """What a call of a sweep took."""
+class Request:
+    """One call of a sweep. The solver that serves it adds what that took."""
 
+    study: Study
+    #: Whether no larger call will follow, so that engines may be sized for this one.
+    once: bool
     #: The strategies that were used, each with the reason why no faster one was.
     choices: dict[str, str] = field(default_factory=dict)
     compiles: int = 0
@@ -43,13 +46,19 @@ class PointSolver(Protocol):
     label: str
     name: str
 
-    def solve(self, study: Study, spans: Iterable[range], report: Report, once: bool) -> Generator[Outcome]:
-        """Yield outcomes, each valid until the next. With `once`, no larger call will follow."""
+    def solve(self, request: Request, spans: Sequence[range]) -> Generator[Outcome]:
+        """Yield outcomes, each valid until the next."""
 
     def close(self) -> None: ...
 
+    def fill(self, request: Request, rows: Rows) -> Rows:
+        with closing(self.solve(request, [rows.span])) as outcomes:
+            for outcome in outcomes:
+                rows.put(outcome)
+        return rows
 
-class Solver:
+
+class Solver(PointSolver):
     """Keeps the engines of one job."""
 
     def __init__(self, job: Job) -> None:
@@ -57,73 +66,57 @@ class Solver:
         self.device = open_device(job.device)
         self.label, self.name = self.device.label, self.device.name
         self.arithmetic = arithmetic_of(self.device, job.specialize)
+        #: The least recently used comes first.
         self._engines: OrderedDict[Hashable, Engine] = OrderedDict()
         #: For the engine of each family: the values that are built into it.
         self._fixed: dict[Hashable, tuple[bytes | None, ...]] = {}
         self._forms: set[Any] = set()
 
-    def solve(self, study: Study, spans: Iterable[range], report: Report, once: bool) -> Generator[Outcome]:
-        spans = list(spans)
+    def solve(self, request: Request, spans: Sequence[range]) -> Generator[Outcome]:
+        study = request.study
         batches: Any
         if isinstance(self.job.model, Model):
-            key, size = frozenset(study.swept), sum(map(len, spans)) if once else None
+            key = frozenset(study.swept)
             if key not in self._engines:
-                self._add_engine(key, study, self.job.model, [], {}, size, report)
-            batches = self._use_engine(key, report).run(spans, study.columns)
+                recipe = self._recipe(study, self.job.model, [], {})
+                self._add_engine(request, key, recipe, sum(map(len, spans)))
+            batches = self._use_engine(request, key).run(spans, study.columns)
         else:
             # Families finish their points out of order, and a store holds those until their chunk is whole.
             window = max(1, min(MOST_POINTS_AT_ONCE, _MOST_BYTES // study.point_bytes))
-            batches = (
-                b for span in pieces(spans, window) for b in self._by_family(study, span, report, once)
-            )
+            batches = (batch for span in pieces(spans, window) for batch in self._by_family(request, span))
         # If `post` raises, its traceback must not keep the lanes running.
         with closing(batches):
             for batch in batches:
                 yield finish(batch, self.job.post, self.arithmetic)
 
-    def fill(self, rows: Rows, study: Study, report: Report, once: bool) -> str | None:
-        """Compute the points of `rows`. Return what went wrong at the first that failed."""
-        error = None
-        with closing(self.solve(study, [rows.span], report, once)) as outcomes:
-            for outcome in outcomes:
-                rows.put(outcome)
-                error = error or outcome.error
-        return error
-
     def close(self) -> None:
         self._engines.clear()
 
-    def _add_engine(
-        self,
-        key: Hashable,
-        study: Study,
-        model: Model,
-        swept: list[str],
-        given: dict[str, ArrayRef],
-        size: int | None,
-        report: Report,
-    ) -> None:
+    def _recipe(self, study: Study, model: Model, swept: list[str], given: dict[str, ArrayRef]) -> Recipe:
         """`swept` and `given` are the parameters and arrays that vary besides the study's axes."""
-        while len(self._engines) >= _KEPT_ENGINES:
-            self._fixed.pop(self._engines.popitem(last=False)[0], None)
         arrays = {name: model.named[name] for name in study.points.arrays}
         params = [name for name in study.swept if name not in arrays]
-        recipe = Recipe(model, self.job.outputs, [*swept, *params], given | arrays)
-        settings = Settings(self.job.specialize, checked=self.job.checks, optimize=self.job.optimize)
-        engine = Engine(recipe, self.device, self.job.strategy, settings, size, self.job.tuned)
-        self._engines[key] = engine
-        report.compiles += len(engine.forms - self._forms)
+        return Recipe(model, self.job.outputs, [*swept, *params], given | arrays)
+
+    def _add_engine(self, request: Request, key: Hashable, recipe: Recipe, points: int) -> None:
+        while len(self._engines) >= _KEPT_ENGINES:
+            self._fixed.pop(self._engines.popitem(last=False)[0], None)
+        job, size = self.job, points if request.once else None
+        settings = Settings(job.specialize, checked=job.checks, optimize=job.optimize)
+        engine = self._engines[key] = Engine(recipe, self.device, job.strategy, settings, size, job.tuned)
+        request.compiles += len(engine.forms - self._forms)
         self._forms |= engine.forms
 
-    def _use_engine(self, key: Hashable, report: Report) -> Engine:
+    def _use_engine(self, request: Request, key: Hashable) -> Engine:
         self._engines.move_to_end(key)
-        report.choices.setdefault(*self._engines[key].choice)
+        request.choices.setdefault(*self._engines[key].choice)
         return self._engines[key]
 
-    def _by_family(self, study: Study, span: range, report: Report, once: bool) -> Iterator[Batch]:
-        combinations, which = study.combinations(span)
-        for members in self._alike(study, combinations):
-            yield from self._run_family(study, members, span, which, report, once)
+    def _by_family(self, request: Request, span: range) -> Iterator[Batch]:
+        combinations, which = request.study.combinations(span)
+        for members in self._alike(request.study, combinations):
+            yield from self._run_family(request, members, span, which)
 
     def _alike(self, study: Study, combinations: list[dict[str, int]]) -> Iterator[dict[int, Member]]:
         """Build the graphs, and yield those of one kind together, each under its combination's number."""
@@ -139,27 +132,19 @@ class Solver:
         yield from groups.values()
 
     def _run_family(
-        self,
-        study: Study,
-        numbered: dict[int, Member],
-        span: range,
-        which: np.ndarray,
-        report: Report,
-        once: bool,
+        self, request: Request, numbered: dict[int, Member], span: range, which: np.ndarray
     ) -> Iterator[Batch]:
-        numbers, members = np.array(list(numbered)), list(numbered.values())
+        study, numbers, members = request.study, np.array(list(numbered)), list(numbered.values())
         chosen = np.flatnonzero(np.isin(which, numbers)) + span.start
         key = members[0].kind, frozenset(study.swept)
         family = Family(members, study.swept, self._fixed.get(key))
         if key not in self._engines or family.fixed != self._fixed[key]:
             self._engines.pop(key, None)
-            self._add_engine(key, study, *family.model(), len(chosen) if once else None, report)
+            self._add_engine(request, key, self._recipe(study, *family.model()), len(chosen))
             self._fixed[key] = family.fixed
 
         def columns(part: np.ndarray) -> Columns:
-            return {
-                **study.columns(part),
-                **family.columns(np.searchsorted(numbers, which[part - span.start])),
-            }
+            positions = np.searchsorted(numbers, which[part - span.start])
+            return {**study.columns(part), **family.columns(positions)}
 
-        return self._use_engine(key, report).run([chosen], columns)
+        return self._use_engine(request, key).run([chosen], columns)

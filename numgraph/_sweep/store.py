@@ -57,6 +57,14 @@ def _check_schema(schema: Schema) -> None:
             raise TypeError(f"a store holds numbers, but {name!r} is {dtype}; take it apart with post=")
 
 
+def _add_coordinate(group: Any, name: str, dim: str, values: np.ndarray) -> None:
+    dtype = str if values.dtype.kind == "U" else values.dtype
+    # Zarr's own default for dates has no unit, which NumPy 2.5 deprecates.
+    fill = blank(values.dtype) if values.dtype.kind in "mM" else None
+    layout = {"shape": values.shape, "chunks": (max(1, min(len(values), 2**20)),), "dimension_names": [dim]}
+    group.create_array(name, dtype=dtype, fill_value=fill, **layout)[:] = values
+
+
 def _consolidate(path: Path) -> None:
     """Gather the metadata after a change of it. Without that, `xarray.open_zarr` warns."""
     import zarr
@@ -70,11 +78,13 @@ def _consolidate(path: Path) -> None:
 class Store:
     """Nothing is written until there are results, and nothing at all to a store that is refused."""
 
+    #: The Zarr group, once the store exists.
+    _group: Any = None
+
     def __init__(self, path: Path, study: Study, sweep: SweepIdentity) -> None:
         self.path, self._points, self._schema = path, study.points, study.schema
         self._point_bytes = study.point_bytes
         self._sweep, self.unverified = sweep, Unverified("", [])
-        self._group: Any = None
         self._arrays: dict[str, Any] = {}
         self._filling: dict[int, Rows] = {}
         self._lock: int | None = None
@@ -90,7 +100,8 @@ class Store:
             self._check()
             self._open()
             self._damaged = self._find_damage()
-            self.arithmetics = self._read_arithmetics()
+            if any_result(self._read_status()):
+                self.arithmetics = arithmetic.split(self._group.attrs.get(ARITHMETIC))
         else:
             damage.remove_drafts(path)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -142,9 +153,8 @@ class Store:
                 lost = status.exists() or self._finished
             else:
                 # Points can fail, and so finish their chunk, before `post` has named a variable.
-                lost = not all(map(damage.is_whole, variables, arrays)) and any_result(
-                    np.fromfile(status, _BYTE)
-                )
+                whole = all(map(damage.is_whole, variables, arrays))
+                lost = not whole and any_result(np.fromfile(status, _BYTE))
             damaged += [number] * lost
         return damaged
 
@@ -157,10 +167,6 @@ class Store:
             span = self._chunks.span(number)
             status[span.start : span.stop] = np.ravel(self._status[self._chunks.box(span)])
         return status
-
-    def _read_arithmetics(self) -> set[str]:
-        has_results = any_result(self._read_status())
-        return arithmetic.split(self._group.attrs.get(ARITHMETIC)) if has_results else set()
 
     def finished_points(self) -> np.ndarray:
         """Return the points that have a result."""
@@ -225,19 +231,7 @@ class Store:
         with damage.draft_of(self.path) as draft:
             group = zarr.create_group(draft, zarr_format=3, attributes=attrs)
             for name, (dim, values) in coords.items():
-                dtype = str if values.dtype.kind == "U" else values.dtype
-                chunk = (max(1, min(len(values), 2**20)),)
-                # Zarr's own default for dates has no unit, which NumPy 2.5 deprecates.
-                fill = blank(values.dtype) if values.dtype.kind in "mM" else None
-                array = group.create_array(
-                    name,
-                    shape=values.shape,
-                    dtype=dtype,
-                    chunks=chunk,
-                    dimension_names=[dim],
-                    fill_value=fill,
-                )
-                array[:] = values
+                _add_coordinate(group, name, dim, values)
             self._add_array(group, "status", (), _BYTE, points.dims, int(Status.PENDING), STATUS_ATTRS)
             self._add_variables(group, schema)
             _consolidate(draft)
@@ -351,13 +345,10 @@ class Store:
             self._group.attrs.update(attrs)
             _consolidate(self.path)
         opened = xarray.open_zarr(self.path, chunks=None)
+        recorded = opened.attrs.get(ARITHMETIC, attrs[ARITHMETIC])
         # A store of format 1 lacks the coordinates of an index's levels.
-        opened = opened.set_coords(
-            [name for name in self._points.coords(self._schema) if name in opened.variables]
-        )
-        return opened.assign_attrs(
-            {"compiles": attrs["compiles"], ARITHMETIC: opened.attrs.get(ARITHMETIC, attrs[ARITHMETIC])}
-        )
+        coords = [name for name in self._points.coords(self._schema) if name in opened.variables]
+        return opened.set_coords(coords).assign_attrs({"compiles": attrs["compiles"], ARITHMETIC: recorded})
 
     def close(self) -> None:
         if self._lock is not None:

@@ -78,9 +78,8 @@ def _entries(value: Any, name: str) -> Any:
         return _OneTable([value])
     if isinstance(value, set | frozenset | Mapping):
         raise TypeError(f"axis {name!r} must be a sequence, whose order is known, not {check.shown(value)}")
-    if isinstance(value, itertools.count | itertools.cycle) or (
-        isinstance(value, range) and value[MAX_POINTS:]
-    ):
+    endless = isinstance(value, itertools.count | itertools.cycle)
+    if endless or (isinstance(value, range) and value[MAX_POINTS:]):
         raise ValueError(f"axis {name!r} has too many values; a sweep has at most {MAX_POINTS:,} points")
     if isinstance(value, range):
         # It becomes an array once the sweep is known to be small enough.
@@ -93,9 +92,8 @@ def _entries(value: Any, name: str) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         return value.tolist()
     if isinstance(value, np.ndarray):
-        return np.atleast_1d(
-            np.asarray(value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None)
-        )
+        native = None if value.dtype.isnative else value.dtype.newbyteorder("=")
+        return np.atleast_1d(np.asarray(value, native))
     if hasattr(value, "to_pylist"):
         return value.to_pylist() if value.null_count else value.to_numpy(zero_copy_only=False)
     if hasattr(value, "to_numpy") or as_array(value) is not None:

@@ -27,12 +27,6 @@ def functions_of(job: Job) -> dict[str, Fingerprint]:
     return {name: fingerprint(function) for name, function in functions.items() if function is not None}
 
 
-def _identity(model: Model, job: Job, study: Study) -> Identity:
-    identity = Identity()
-    add_model(identity, model, job, study)
-    return identity
-
-
 class Expectation(NamedTuple):
     """What the client has."""
 
@@ -45,7 +39,7 @@ class Expectation(NamedTuple):
     def of(cls, functions: dict[str, Fingerprint], job: Job, study: Study) -> Expectation:
         if isinstance(job.model, Model) or study.first is None:
             return cls(functions, None, "")
-        return cls(functions, study.part(range(1)), _identity(study.first, job, study).to_json())
+        return cls(functions, study.part(range(1)), add_model(Identity(), study.first, job, study).to_json())
 
     def check(self, job: Job, own: dict[str, Fingerprint]) -> list[str]:
         """Refuse a worker that is sure to compute something else. Return warnings if it may."""
@@ -60,10 +54,10 @@ class Expectation(NamedTuple):
         if self.first is None:
             return warnings
         model = self.first.build(job, dict.fromkeys(self.first.arguments, 0))
-        differing = _identity(model, job, self.first).compare(Identity.from_json(self.graph)).differing
+        built = add_model(Identity(), model, job, self.first)
+        differing = built.compare(Identity.from_json(self.graph)).differing
         problem = f"a worker builds another graph than this process, which differs in: {in_words(differing)}."
-        if differing and (
-            "the model function" in doubts or not all(key.startswith(_DRAWN) for key in differing)
-        ):
+        drawn = "the model function" not in doubts and all(key.startswith(_DRAWN) for key in differing)
+        if differing and not drawn:
             raise ValueError(f"{problem} {_WAY_OUT}")
         return warnings + [f"{problem} If it draws random numbers, give it a seed."] * bool(differing)

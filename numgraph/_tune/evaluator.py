@@ -76,9 +76,8 @@ class Evaluator:
         self.passes: int | None = None
         self._references: dict[int | None, Outputs] = {}
         toolchain = __version__, toolkit.versions(), linker.version()
-        self._context = repr(
-            (toolchain, workload.device.name, workload.outputs, tolerance, workload.identity({}))
-        )
+        measured = workload.device.name, workload.outputs, tolerance, workload.identity({})
+        self._context = repr((toolchain, *measured))
 
     def memoized(
         self, what: Any, candidates: Sequence[Configuration], find: Callable[[], Any]

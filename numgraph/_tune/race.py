@@ -113,9 +113,8 @@ class FinalRace:
         def left() -> float:
             return max(search.end - time.perf_counter(), 0.0)
 
-        passes = self.evaluator.passes_for(
-            untuned, search.replayed("final", lambda: min(_FINAL_SECONDS, left() / 24))
-        )
+        seconds = search.replayed("final", lambda: min(_FINAL_SECONDS, left() / 24))
+        passes = self.evaluator.passes_for(untuned, seconds)
         while finalists := self._finalists():
             again, *finals = self._race([untuned, *finalists], passes, left() / 2, check=True)
             winner, final = min(zip(finalists, finals), key=lambda pair: score(pair[1]))

@@ -77,9 +77,8 @@ def plot(trials: Sequence[Trial], chosen: int, title: str, ax: Axes | None) -> A
     if ax is not None and not isinstance(ax, plt.Axes):
         raise TypeError(f"ax must be Matplotlib axes, not {check.shown(ax)}")
 
-    ranked = sorted(
-        range(len(trials)), key=lambda n: (not trials[n].correct, np.nan_to_num(trials[n].seconds))
-    )
+    seconds = [trial.seconds for trial in trials]
+    ranked = sorted(range(len(trials)), key=lambda n: (not trials[n].correct, np.nan_to_num(seconds[n])))
     kept = {0, chosen, *ranked[: _MOST_BARS * 3 // 4], *ranked[-_MOST_BARS // 4 :]}
     rows = [n for n in ranked if n in kept]
     labels = [textwrap.fill(describe(trials[n].configuration), 70, max_lines=2) for n in rows]
@@ -88,13 +87,11 @@ def plot(trials: Sequence[Trial], chosen: int, title: str, ax: Axes | None) -> A
         ax = plt.subplots(figsize=(9, 1.4 + each * len(rows)), layout="constrained")[1]
     for y, n in enumerate(rows):
         trial = trials[n]
-        role = (
-            "chosen" if n == chosen else "untuned" if n == 0 else "correct" if trial.correct else "rejected"
-        )
-        speeds: Any = [trials[0].seconds / trial.seconds if trial.samples else 0.0]
+        role = {0: "untuned", chosen: "chosen"}.get(n, "correct" if trial.correct else "rejected")
+        speeds: Any = [seconds[0] / seconds[n] if trial.samples else 0.0]
         ax.barh(y, speeds[0], color=_COLOURS[role], alpha=1 if trial.correct else 0.35)
         if len(trial.samples) > 1:
-            speeds = trials[0].seconds / np.percentile(trial.samples, (75, 25))
+            speeds = seconds[0] / np.percentile(trial.samples, (75, 25))
             ax.plot(speeds, (y, y), color="black", linewidth=1)
         text = "chosen" if n == chosen else "" if trial.correct else trial.status
         ax.text(speeds[-1], y, f" {text}", va="center", fontsize="small", color=_COLOURS[role])

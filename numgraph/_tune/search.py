@@ -107,9 +107,7 @@ class Search:
         return seconds <= _PROMISING * best + self.workload.least_seconds / 50
 
     def promising(self, ranking: Ranking) -> dict[Tunable, list[Any]]:
-        return {
-            k: [v for s, v in ranked if self.is_promising(s, ranked[0][0])] for k, ranked in ranking.items()
-        }
+        return {k: [v for s, v in row if self.is_promising(s, row[0][0])] for k, row in ranking.items()}
 
     def replayed(self, what: Any, decide: Callable[[], Any]) -> Any:
         """Make a decision that depends on the clock, or repeat that of an earlier call in the same position.

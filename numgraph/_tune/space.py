@@ -48,12 +48,8 @@ class Space:
         self.launches: dict[Any, list[LaunchConfig]] = {}
         for key, values in (given or {}).items():
             what = f"space[{getattr(key, '__name__', key)!r}]"
-            if not (
-                isinstance(key, str | Kernel)
-                or serial_of(key) is not None
-                or callable(key)
-                or hasattr(key, "arguments_info")
-            ):
+            is_kernel = isinstance(key, Kernel) or callable(key) or hasattr(key, "arguments_info")
+            if not (is_kernel or isinstance(key, str) or serial_of(key) is not None):
                 raise TypeError(
                     f"a key of space must be a node, a kernel or an argument's name, not {check.shown(key)}"
                 )

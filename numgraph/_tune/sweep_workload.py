@@ -21,7 +21,7 @@ from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, frozen, pieces
 from numgraph._sweep.model import Model
 from numgraph._sweep.points import Points
 from numgraph._sweep.result import Rows
-from numgraph._sweep.solver import Report, Solver
+from numgraph._sweep.solver import Request, Solver
 from numgraph._sweep.strategies import STRATEGIES
 from numgraph._tune.compare import written_names
 from numgraph._tune.space import Domain, Space
@@ -37,24 +37,21 @@ class SweepRun:
 
     def __init__(self, job: Job, study: Study, span: range, probes: Sequence[int]) -> None:
         """The points of `span` are timed and checked, and those of `probes` only checked."""
-        self._solver, self._study, self._probes = Solver(job), study, probes
+        self._solver, self._request, self._probes = Solver(job), Request(study, once=True), probes
         self._rows = Rows(span, study.schema)
         # The first run compiles and instantiates.
         self.time()
 
     def time(self) -> float:
         began = time.perf_counter()
-        self._solver.fill(self._rows, self._study, Report(), True)
+        self._solver.fill(self._request, self._rows)
         return time.perf_counter() - began
 
     def outputs(self) -> dict[str, np.ndarray]:
-        parts = [self._rows, *(Rows(range(point, point + 1), self._study.schema) for point in self._probes)]
-        for rows in parts[1:]:
-            Solver(self._solver.job).fill(rows, self._study, Report(), True)
-        variables = {
-            repr(name): np.concatenate([rows.variables[name] for rows in parts])
-            for name in self._study.schema
-        }
+        job, schema = self._solver.job, self._request.study.schema
+        probed = (Solver(job).fill(self._request, Rows(range(n, n + 1), schema)) for n in self._probes)
+        parts = [self._rows, *probed]
+        variables = {repr(name): np.concatenate([rows.variables[name] for rows in parts]) for name in schema}
         return {"the points' status": np.concatenate([rows.status for rows in parts])} | variables
 
 
@@ -62,7 +59,7 @@ class SweepWorkload(Workload):
     least_seconds = 0.04
 
     def __init__(
-        self, model: Any, space: Space, outputs: Sequence[str] | None, device: Device, points: Any
+        self, model: Any, space: Space, outputs: Sequence[str] | None, device: Device, points: object
     ) -> None:
         self._points = Points(points)
         for name in space.arguments.keys() & self._points.axes.keys():
@@ -74,9 +71,8 @@ class SweepWorkload(Workload):
             raise ValueError("the graph writes no named array, so a sweep has no outputs; give one a name=")
         study = self._untuned({})[1]
         self._span = range(min(study.points.size, _MOST_POINTS, max(1, _MOST_BYTES // study.point_bytes)))
-        firsts = self._graphs({}).values()
         #: A point for each kind of graph that the timed points do not build.
-        self._probes = [point for point in firsts if point not in self._span]
+        self._probes = [point for point in self._graphs({}).values() if point not in self._span]
 
     def _study(self, overrides: Overrides, *then: Callable[[Model], Model]) -> tuple[Job, Study]:
         job = Job(self._frozen, tuple(self.outputs or ()), None, self.device.label, "auto", True)
@@ -110,32 +106,24 @@ class SweepWorkload(Workload):
         return found
 
     def fingerprints(self, candidate: Configuration) -> list[str]:
-        graphs = self._graphs(candidate)
-        return sorted(
-            graph for graph, point in graphs.items() if point in self._span or point in self._probes
-        )
+        graphs = self._graphs(candidate).items()
+        return sorted(graph for graph, point in graphs if point in self._span or point in self._probes)
 
     def prepare(self, candidate: Configuration, passes: int | None) -> Run:
         def shortened(model: Model) -> Model:
             return model._replace(body=shorten(model.body, passes, defaults(model.params)).body)
 
-        job, study = self._study(self.overrides(candidate), shortened)
-        return SweepRun(job, study, self._span, self._probes)
+        return SweepRun(*self._study(self.overrides(candidate), shortened), self._span, self._probes)
 
     def precompile(self, candidates: Iterable[Configuration], passes: int | None) -> None:
         """Do nothing: what a sweep compiles depends on the strategy that it takes."""
 
     def domains(self, candidate: Configuration, passes: int | None) -> list[Domain]:
-        size, on_gpu = len(self._span), self.device.limits.warp > 1
-        found: dict[Setting, list[Any]] = {
-            Setting.STRATEGY: [
-                name for name in STRATEGIES if name != "auto" and (on_gpu or name != "resident")
-            ],
-            Setting.BATCH: [*(n for n in _BATCHES if n < size), size] * (size > 1),
-            Setting.STREAMS: [n for n in _STREAMS if n <= min(size, self.device.limits.processors)]
-            * (size > 1),
-        }
-        own = [
-            Domain(Tunable.of_graph(setting), tuple(values)) for setting, values in found.items() if values
-        ]
+        size, limits = len(self._span), self.device.limits
+        barred = ("auto",) if limits.warp > 1 else ("auto", "resident")
+        found: dict[Setting, list[Any]] = {Setting.STRATEGY: [s for s in STRATEGIES if s not in barred]}
+        if size > 1:
+            found[Setting.BATCH] = [*(n for n in _BATCHES if n < size), size]
+            found[Setting.STREAMS] = [n for n in _STREAMS if n <= min(size, limits.processors)]
+        own = [Domain(Tunable.of_graph(k), tuple(values)) for k, values in found.items() if values]
         return own + super().domains(candidate, passes)

@@ -71,22 +71,10 @@ def run_tuner(
         except KeyboardInterrupt:
             if not search.trials:
                 raise
-            search.status, winner, passes = (
-                SearchStatus.INTERRUPTED,
-                min(search.trials, key=score),
-                evaluator.passes,
-            )
+            search.status = SearchStatus.INTERRUPTED
+            winner, passes = min(search.trials, key=score), evaluator.passes
             speedup = search.trials[0].seconds / winner.seconds
     chosen = next(n for n, trial in enumerate(search.trials) if trial is winner)
-    return Tuning(
-        TuningRecord(
-            graphs=workload.fingerprints(winner.configuration),
-            device_name=workload.device.name,
-            arguments=workload.arguments(winner.configuration),
-            speedup=speedup,
-            search=search.status.value,
-            notes=_notes(search, chosen == 0, passes),
-            chosen=chosen,
-            trials=search.trials,
-        )
-    )
+    graphs, arguments = workload.fingerprints(winner.configuration), workload.arguments(winner.configuration)
+    name, status, notes = workload.device.name, search.status.value, _notes(search, chosen == 0, passes)
+    return Tuning(TuningRecord(graphs, name, arguments, speedup, status, notes, chosen, search.trials))

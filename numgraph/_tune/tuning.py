@@ -144,6 +144,6 @@ def overrides_of(tuning: object) -> Overrides | None:
     return None if tuning is None else tuning._overrides
 
 
-def read_tuning(value: Any) -> Tuning | None:
+def read_tuning(value: Tuning | None) -> Tuning | None:
     overrides_of(value)
     return value

@@ -142,13 +142,8 @@ class Workload:
 
     def _plan(self, candidate: Configuration, passes: int | None) -> _Planned:
         body = self.shortened(candidate, passes).body
-        return _Planned(
-            candidate,
-            passes,
-            self.model(candidate),
-            body,
-            lower(body, self._settings(candidate), self.device.limits),
-        )
+        program = lower(body, self._settings(candidate), self.device.limits)
+        return _Planned(candidate, passes, self.model(candidate), body, program)
 
     def prepare(self, candidate: Configuration, passes: int | None) -> Run:
         ready = (p for p in self._planned if p.configuration is candidate and p.passes == passes)

@@ -1,3 +1,0 @@
-"""The name under which tests/test_platform.py imports this."""
-
-from numgraph._sweep.dask import gpu_ranks as _ranks  # noqa: F401
