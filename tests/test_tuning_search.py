@@ -9,6 +9,7 @@ import pytest
 from numba import cuda
 
 import numgraph as ng
+from numgraph._api import tune as tune_module
 from numgraph._tune import evaluator, race, search, tuner
 from numgraph._tune.space import GpuTraits, domains_of
 from numgraph._tune.workload import Workload
@@ -48,7 +49,7 @@ class Simulated:
     def __init__(self, monkeypatch, tmp_path):
         self.now, self.prepared, self.setup = 0.0, 0, 0.03
         clock = types.SimpleNamespace(perf_counter=lambda: self.now)
-        for module in evaluator, race, search, tuner:
+        for module in evaluator, race, search, tuner, tune_module:
             monkeypatch.setattr(module, "time", clock)
         gpu = GpuTraits(0, lambda code: 56)
         monkeypatch.setattr(Workload, "domains", lambda s, c, p: domains_of(s.model(c).body, s.space, gpu))

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 import numbers
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numgraph import _checks as check
 from numgraph._api.graph import Graph
+from numgraph._devices import open_device
 from numgraph._driver import reentry
 from numgraph._sweep.job import check_model, output_names
 from numgraph._sweep.tables import PointsLike
 from numgraph._tune.compare import Tolerance
+from numgraph._tune.evaluator import Evaluator
 from numgraph._tune.space import Space
+from numgraph._tune.sweep_workload import SweepWorkload
 from numgraph._tune.tuner import run_tuner
 from numgraph._tune.tuning import Tuning
+from numgraph._tune.workload import Workload
 
 
 def _amount(value: object, what: str) -> float:
@@ -69,11 +74,13 @@ def tune(
     >>> tuning = ng.tune(g)
     >>> sim = g.instantiate(tuning=tuning)
     """
+    began = time.perf_counter()
     check_model(model)
     tolerance, budget = Tolerance(_amount(rtol, "rtol"), _amount(atol, "atol")), _amount(budget, "budget")
     if not budget:
         raise ValueError("budget must be more than 0 seconds")
     progress = None if progress is None else check.flag(progress, "progress")
     reentry.refuse_inside()
-    names = None if outputs is None else output_names(outputs)
-    return run_tuner(model, Space(space), points, names, tolerance, budget, device, progress)
+    given = model, Space(space), None if outputs is None else output_names(outputs), open_device(device)
+    workload = Workload(*given) if points is None else SweepWorkload(*given, points)
+    return run_tuner(Evaluator(workload, tolerance), began, budget, progress)

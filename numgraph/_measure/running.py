@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,10 +11,8 @@ import numpy as np
 from numgraph._graph.arrays import ArrayRef, Storage, host_buffer
 from numgraph._graph.blueprint import Body, arrays_in
 from numgraph._plan.steps import Program
-from numgraph._run.device import Device, Events, Memory
+from numgraph._run.device import Events
 from numgraph._run.machine import Machine, Values
-
-Owned = MutableMapping[Storage, Memory]
 
 
 @contextmanager
@@ -66,22 +64,16 @@ def written_storages(body: Body) -> list[Storage]:
 
 
 class GraphRun:
-    """One candidate, ready to run from the first state. Runs that take turns can share `owned`."""
+    """A program, ready to run from the first state. Runs that take turns may share their machines' memory."""
 
     def __init__(
-        self,
-        body: Body,
-        program: Program,
-        values: Values,
-        checked: Mapping[str, ArrayRef],
-        device: Device,
-        owned: Owned,
+        self, machine: Machine, body: Body, program: Program, values: Values, checked: Mapping[str, ArrayRef]
     ) -> None:
         self._values, self._checked, self._written = values, checked, written_storages(body)
-        self._machine, self._events = Machine(device, 1, owned), device.events()
-        with finishing(self._machine):
-            self._machine.load(program, values)
-            self._machine.stream.synchronize()
+        self._machine, self._events = machine, machine.device.events()
+        with finishing(machine):
+            machine.load(program, values)
+            machine.stream.synchronize()
 
     def time(self) -> float:
         machine = self._machine

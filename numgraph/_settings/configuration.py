@@ -1,12 +1,14 @@
-"""What can be tuned, and a configuration: a value for some of it."""
+"""What can be tuned, and a configuration: a value for some of it, with its forms in words and in JSON."""
 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from numgraph._config import LaunchConfig
+from numgraph import _checks as check
+from numgraph._config import CLUSTER_POLICIES, LaunchConfig
 
 
 class Setting(enum.StrEnum):
@@ -69,3 +71,64 @@ def keywords_of(config: LaunchConfig) -> dict[str, Any]:
 
 def config_from(keywords: dict[str, Any]) -> LaunchConfig:
     return LaunchConfig.cover(**keywords) if "extent" in keywords else LaunchConfig(**keywords)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON gives `value` back as it was."""
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+
+
+def shown(value: Any) -> Any:
+    """Return a value in the form that a table or a label takes."""
+    if is_plain(value):
+        return value
+    if not isinstance(value, LaunchConfig):
+        return getattr(value, "__name__", None) or str(value)
+    return "[{}]".format(", ".join(f"{name}={v!r}" for name, v in keywords_of(value).items() if v))
+
+
+def describe(configuration: Configuration) -> str:
+    return ", ".join(f"{k.name}={shown(value)}" for k, value in configuration.items()) or "untuned"
+
+
+def encode(configuration: Configuration) -> list[dict[str, Any]]:
+    return [
+        tunable._asdict()
+        | {"value": keywords_of(value) if tunable.nodes and hasattr(value, "grid") else shown(value)}
+        for tunable, value in sorted(configuration.items(), key=lambda pair: pair[0])
+    ]
+
+
+def with_tuples(value: Any) -> Any:
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+
+def _value(setting: Setting, value: Any) -> Any:
+    match setting:
+        case Setting.LAUNCH:
+            return config_from(value) if isinstance(value, dict) else LaunchConfig(1, value).block
+        case Setting.PRIORITY:
+            return check.integer(value, setting.value)
+        case Setting.CLUSTER_POLICY:
+            return check.choice(value, setting.value, CLUSTER_POLICIES)
+        case Setting.CHAIN:
+            return check.flag(value, setting.value)
+        case Setting.STRATEGY:
+            return check.text(value, setting.value)
+        case Setting.ARGUMENT:
+            return with_tuples(value)
+    return check.integer(value, setting.value, 1)
+
+
+def decode(entries: list[dict[str, Any]]) -> Configuration:
+    configuration = {}
+    for entry in entries:
+        setting = Setting(check.choice(entry["setting"], "a setting", [s.value for s in Setting]))
+        nodes = check.integers(entry["nodes"], "nodes", 0)
+        if bool(nodes) != (setting in OF_NODES):
+            raise ValueError(f"the setting {setting.value!r} cannot have the nodes {list(nodes)}")
+        tunable = Tunable(setting, check.text(entry["name"], "name"), nodes)
+        configuration[tunable] = _value(setting, entry["value"])
+    return configuration

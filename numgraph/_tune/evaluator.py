@@ -13,9 +13,9 @@ import numpy as np
 
 from numgraph._errors import CompileError, DeviceError, Error, OutOfMemoryError, refusal
 from numgraph._kernel import cache, linker, toolkit
-from numgraph._settings.configuration import Configuration
+from numgraph._settings.configuration import Configuration, describe, encode
 from numgraph._tune.compare import Outputs, Tolerance
-from numgraph._tune.trial import Trial, TrialStatus, describe, encode
+from numgraph._tune.trial import Trial, TrialStatus
 from numgraph._tune.workload import Run, Workload
 from numgraph._version import __version__
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._settings.configuration import Setting, Tunable
-from numgraph._tune.trial import Trial, TrialStatus, describe, shown
+from numgraph._settings.configuration import Setting, Tunable, describe, shown
+from numgraph._tune.trial import Trial, TrialStatus
 
 if TYPE_CHECKING:
     import pandas

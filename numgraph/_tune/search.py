@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any
 
 from numgraph._errors import Error
-from numgraph._settings.configuration import Configuration, Setting, Tunable, graph_key
+from numgraph._settings.configuration import Configuration, Setting, Tunable, encode, graph_key
 from numgraph._tune.evaluator import LEAST_GAIN, Evaluator
 from numgraph._tune.space import Domain
-from numgraph._tune.trial import Trial, TrialStatus, encode
+from numgraph._tune.trial import Trial, TrialStatus
 
 #: The shares of the budget by which combinations must end, and all but the final.
 _COMBINED_BY, _SEARCHED_BY = 0.65, 0.85

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 
-from numgraph._devices import open_device
 from numgraph._errors import warn
 from numgraph._measure.progress import progress_bar
 from numgraph._run.tracing import traced
-from numgraph._tune.compare import Tolerance
 from numgraph._tune.evaluator import Evaluator
 from numgraph._tune.race import FinalRace
 from numgraph._tune.search import Search, SearchStatus, score
-from numgraph._tune.space import Space, note_on_fixed_blocks
-from numgraph._tune.sweep_workload import SweepWorkload
+from numgraph._tune.space import note_on_fixed_blocks
 from numgraph._tune.trial import TrialStatus
 from numgraph._tune.tuning import Tuning, TuningRecord
-from numgraph._tune.workload import Workload
 
 _BAR = "tuning: {bar} {n:.0f} of at most {total:.0f} s{postfix}"
 
@@ -43,20 +38,9 @@ def _notes(search: Search, kept_untuned: bool, passes: int | None) -> list[str]:
     return [*notes, *filter(None, [closed])]
 
 
-def run_tuner(
-    model: object,
-    space: Space,
-    points: object,
-    outputs: Sequence[str] | None,
-    tolerance: Tolerance,
-    budget: float,
-    device: str | None,
-    progress: bool | None,
-) -> Tuning:
-    began = time.perf_counter()
-    given = model, space, outputs, open_device(device)
-    workload = Workload(*given) if points is None else SweepWorkload(*given, points)
-    evaluator = Evaluator(workload, tolerance)
+def run_tuner(evaluator: Evaluator, began: float, budget: float, progress: bool | None) -> Tuning:
+    """`began` is when the budget began to be spent, by `time.perf_counter`."""
+    workload = evaluator.workload
     with traced("numgraph tune"), progress_bar(progress, budget, bar_format=_BAR) as show:
 
         def report(search: Search) -> None:

@@ -11,9 +11,10 @@ from numgraph import _checks as check
 from numgraph._graph.blueprint import Body
 from numgraph._plan.steps import Settings
 from numgraph._settings.apply import Overrides
+from numgraph._settings.configuration import decode, describe, encode, is_plain, with_tuples
 from numgraph._settings.matching import read_graph, written_graph
 from numgraph._tune import report
-from numgraph._tune.trial import Trial, decode, describe, encode, is_plain, with_tuples
+from numgraph._tune.trial import Trial
 
 if TYPE_CHECKING:
     import pandas

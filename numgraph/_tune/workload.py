@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,15 +15,17 @@ import numpy as np
 from numgraph import _checks as check
 from numgraph._errors import Error
 from numgraph._graph import ops
+from numgraph._graph.arrays import Storage
 from numgraph._graph.blueprint import Body, walk
 from numgraph._kernel import cache
 from numgraph._kernel.code import Code
-from numgraph._measure.running import GraphRun, Owned
+from numgraph._measure.running import GraphRun
 from numgraph._measure.shorten import Shortened, shorten
 from numgraph._measure.stepping import node_times
 from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Call, Program, Settings
-from numgraph._run.device import Device
+from numgraph._run.device import Device, Memory
+from numgraph._run.machine import Machine
 from numgraph._run.values import defaults
 from numgraph._settings.apply import Overrides
 from numgraph._settings.configuration import Configuration, Setting, Tunable, arguments_of, graph_key
@@ -79,7 +81,7 @@ class Workload:
     def __init__(self, model: Any, space: Space, outputs: Sequence[str] | None, device: Device) -> None:
         self.source, self.space, self.device = model, space, device
         self.untuned_arguments = _untuned_arguments(model, space)
-        self._owned: Owned = weakref.WeakKeyDictionary()
+        self._owned: MutableMapping[Storage, Memory] = weakref.WeakKeyDictionary()
         self._models: dict[Any, Model] = {}
         self._identities: dict[Any, str] = {}
         self._planned: list[_Planned] = []
@@ -149,7 +151,7 @@ class Workload:
         ready = (p for p in self._planned if p.configuration is candidate and p.passes == passes)
         _, _, model, body, program = next(ready, None) or self._plan(candidate, passes)
         checked = checked_arrays(model, self.outputs)
-        return GraphRun(body, program, defaults(model.params), checked, self.device, self._owned)
+        return GraphRun(Machine(self.device, 1, self._owned), body, program, defaults(model.params), checked)
 
     def precompile(self, candidates: Iterable[Configuration], passes: int | None) -> None:
         """Compile several candidates side by side. What fails here fails again in its trial."""
