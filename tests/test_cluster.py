@@ -15,7 +15,7 @@ from numba import cuda
 from sweep_models import FIRST, shifted, shifting
 
 import numgraph as ng
-from numgraph._sweep import cluster
+from numgraph._sweep import dask
 
 distributed = pytest.importorskip("distributed")
 
@@ -49,9 +49,9 @@ def test_each_worker_compiles_once_and_lets_go(client):
     assert (results[0].attrs["device"], results[0].attrs["strategy"]) == ("cpu", "batch")
 
     def kept():
-        from numgraph._sweep import cluster
+        from numgraph._sweep import dask
 
-        return cluster._device_thread.submit(len, cluster._solvers).result()
+        return dask._device_thread.submit(len, dask._solvers).result()
 
     assert set(client.run(kept).values()) == {0}
 
@@ -88,15 +88,38 @@ def test_failures_come_back(client):
         ng.sweep(shifting(), post=lambda point: 1, **call)
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_workers_of_two_arithmetics_draw_one_warning(client, tmp_path, stored):
+    pytest.importorskip("zarr")
+
+    def name_arithmetic(own):
+        from numgraph._run.device import arithmetic_of
+        from numgraph._sweep import solver
+
+        text = f"{os.getpid()}'s arithmetic"
+        solver.arithmetic_of = (lambda *_: text) if own else arithmetic_of
+        return text
+
+    call = {"device": "cpu", "client": client, "store": tmp_path / "store" if stored else None}
+    texts = "; ".join(sorted(client.run(name_arithmetic, True).values()))
+    try:
+        with pytest.warns(RuntimeWarning, match=f"last bits may differ.*{texts}") as caught:
+            result = ng.sweep(shifting(), {"offset": np.arange(64.0)}, "u", **call)
+    finally:
+        client.run(name_arithmetic, False)
+    assert result.attrs["arithmetic"] == texts
+    assert sum("last bits" in str(warning.message) for warning in caught) == 1
+
+
 def test_results_in_flight_are_bounded(client, monkeypatch):
-    futures, held, submit = [], [], cluster.Cluster._submit
+    futures, held, submit = [], [], dask.DaskSolver._submit
 
     def counting(self, *args):
         futures.append(submit(self, *args))
         held.append(sum(not future._cleared for future in futures[1:]))
         return futures[-1]
 
-    monkeypatch.setattr(cluster.Cluster, "_submit", counting)
+    monkeypatch.setattr(dask.DaskSolver, "_submit", counting)
     ng.sweep(shifting(), {"offset": np.arange(64.0)}, "u", device="cpu", client=client)
     assert len(futures) > 16 and max(held) == 4
 

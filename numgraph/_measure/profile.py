@@ -10,13 +10,13 @@ import numpy as np
 from numgraph._errors import refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage, host_view
-from numgraph._graph.blueprint import Body, arrays_in, walk
+from numgraph._graph.blueprint import Body, arrays_in, map_items, walk
+from numgraph._measure.running import all_bytes
 from numgraph._measure.stepping import UNTIMED, node_times
 from numgraph._plan.steps import Call
+from numgraph._run.device import Device
 from numgraph._run.mirrors import Mirrors
 from numgraph._run.state import State
-from numgraph._sweep.model import Model
-from numgraph._sweep.recipe import all_bytes
 
 if TYPE_CHECKING:
     import pandas
@@ -55,7 +55,7 @@ def _copy_of(state: State) -> Body:
     def rename(array: ArrayRef) -> ArrayRef:
         return mirrors.rename(array.replace(storage=copies.get(array.storage, array.storage)))
 
-    return Model(body, {}, {}).map(rename).body
+    return map_items(body, lambda item: item._replace(op=item.op.map(rename, lambda expr: expr)))
 
 
 def _precision_note(op: ops.Launch) -> str:
@@ -69,7 +69,7 @@ def _precision_note(op: ops.Launch) -> str:
     )
 
 
-def _launch_columns(op: ops.Launch, step: Call | None, device: Any) -> dict[str, Any]:
+def _launch_columns(op: ops.Launch, step: Call | None, device: Device) -> dict[str, Any]:
     columns: dict[str, Any] = {"grid": op.config.grid, "block": op.config.block, "note": _precision_note(op)}
     columns["shared_bytes"] = op.config.shared_memory + (op.code.facts.shared if op.code else 0)
     if step is not None:
@@ -88,14 +88,10 @@ def profile(state: State) -> pandas.DataFrame:
         op = item.op
         if isinstance(op, ops.Read | ops.Loop | ops.Branch | ops.Embed):
             continue
-        row: dict[str, Any] = {
-            "node": item.name or op.kind,
-            "kind": op.kind,
-            "line": str(item.line),
-            "note": "",
-        }
+        row: dict[str, Any] = {"kind": op.kind, "line": str(item.line), "note": ""}
+        row["node"] = item.name or (op.name if isinstance(op, ops.Launch) else op.kind)
         if isinstance(op, ops.Launch):
-            row |= {"node": item.name or op.name} | _launch_columns(op, calls.get(item.serial), state.device)
+            row |= _launch_columns(op, calls.get(item.serial), state.device)
         if position in times:
             seconds, runs = times[position]
             row |= {"seconds": seconds, "runs": runs, "share": seconds * runs / total}

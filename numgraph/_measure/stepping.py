@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,12 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.blueprint import Body, Item, sorted_items, walk
 from numgraph._graph.expr import Origin, Term, constant, substituted
-from numgraph._measure.running import fetch, timed_launch, written_storages
+from numgraph._measure.running import all_bytes, fetch, timed_launch, written_storages
+from numgraph._measure.shorten import length_of, value_of
 from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Settings
 from numgraph._run.device import Device
 from numgraph._run.machine import Machine, Values
-from numgraph._sweep.recipe import all_bytes
-from numgraph._tune.shorten import length_of, value_of
 
 #: A node is timed so many times, unless that takes more than so many seconds.
 _SAMPLES, _PATIENCE = 9, 0.1
@@ -35,14 +35,6 @@ class NodeTime(NamedTuple):
 
 class _Unknown(Exception):
     """An expression needs an element that could not be read."""
-
-
-def _placed(body: Body) -> Iterator[int]:
-    """Yield how far after the body's first item each of its items comes, in `walk` order."""
-    position = 0
-    for item in body.items:
-        yield position
-        position += sum(1 for _ in walk(item))
 
 
 class _Stepper:
@@ -72,13 +64,12 @@ class _Stepper:
         return int(value)
 
     def body(self, body: Body, first: int, runs: int) -> None:
-        positions = {item.serial: first + offset for item, offset in zip(body.items, _placed(body))}
+        starts = itertools.accumulate((len(list(walk(item))) for item in body.items), initial=first)
+        positions = {item.serial: start for item, start in zip(body.items, starts)}
         for item in sorted_items(body):
-            try:
-                if item.enabled:
+            if item.enabled:
+                with suppress(_Unknown):
                     self._item(item, positions[item.serial], runs)
-            except _Unknown:
-                continue
 
     def _item(self, item: Item, position: int, runs: int) -> None:
         op = item.op

@@ -1,7 +1,7 @@
 """A Zarr store that a sweep fills chunk by chunk, and from which it resumes.
 
-Zarr replaces each file atomically, and a chunk's `status` is written after its variables. So at
-whatever moment the process dies, a point that is not pending has all of its data.
+Zarr replaces each file atomically, and a chunk's `status` is written after its variables and after the record
+of its arithmetic. So at whatever moment the process dies, a point that is not pending has all of these.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
-from numgraph._sweep import damage
+from numgraph._sweep import arithmetic, damage
+from numgraph._sweep.arithmetic import ARITHMETIC
 from numgraph._sweep.chunks import Chunks
 from numgraph._sweep.extras import require
-from numgraph._sweep.identity import ATTRIBUTE, FORMAT, Claim, Verdict
+from numgraph._sweep.identity import ATTRIBUTE, FORMAT, SweepIdentity, Unverified
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Study
 from numgraph._sweep.outcome import STATUS_ATTRS, Outcome, Status, any_result, blank
 from numgraph._sweep.result import Rows, Schema, dims_of, other_names, point_bytes, schema_of
@@ -56,6 +57,14 @@ def _check_schema(schema: Schema) -> None:
             raise TypeError(f"a store holds numbers, but {name!r} is {dtype}; take it apart with post=")
 
 
+def _add_coordinate(group: Any, name: str, dim: str, values: np.ndarray) -> None:
+    dtype = str if values.dtype.kind == "U" else values.dtype
+    # Zarr's own default for dates has no unit, which NumPy 2.5 deprecates.
+    fill = blank(values.dtype) if values.dtype.kind in "mM" else None
+    layout = {"shape": values.shape, "chunks": (max(1, min(len(values), 2**20)),), "dimension_names": [dim]}
+    group.create_array(name, dtype=dtype, fill_value=fill, **layout)[:] = values
+
+
 def _consolidate(path: Path) -> None:
     """Gather the metadata after a change of it. Without that, `xarray.open_zarr` warns."""
     import zarr
@@ -69,17 +78,21 @@ def _consolidate(path: Path) -> None:
 class Store:
     """Nothing is written until there are results, and nothing at all to a store that is refused."""
 
-    def __init__(self, path: Path, study: Study, claim: Claim) -> None:
+    #: The Zarr group, once the store exists.
+    _group: Any = None
+
+    def __init__(self, path: Path, study: Study, sweep: SweepIdentity) -> None:
         self.path, self._points, self._schema = path, study.points, study.schema
         self._point_bytes = study.point_bytes
-        self._claim, self.verdict = claim, Verdict("", [])
-        self._group: Any = None
+        self._sweep, self.unverified = sweep, Unverified("", [])
         self._arrays: dict[str, Any] = {}
         self._filling: dict[int, Rows] = {}
         self._lock: int | None = None
         self._finished = False
         #: The numbers of the chunks that have lost a file, or part of one.
         self._damaged: list[int] = []
+        #: Those of the points that have a result.
+        self.arithmetics: set[str] = set()
         _check_schema(study.schema)
         for name in study.points.axes:
             _check_name(name)
@@ -87,6 +100,8 @@ class Store:
             self._check()
             self._open()
             self._damaged = self._find_damage()
+            if any_result(self._read_status()):
+                self.arithmetics = arithmetic.split(self._group.attrs.get(ARITHMETIC))
         else:
             damage.remove_drafts(path)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +115,7 @@ class Store:
             raise ValueError(
                 f"{self.path} exists and is not a store of numgraph's. Give store= a new path."
             ) from None
-        self.verdict = self._claim.check(self.path, attrs)
+        self.unverified = self._sweep.check(self.path, attrs)
         self._finished = "finished" in attrs and bool(root.get("consolidated_metadata"))
 
     def _open(self) -> None:
@@ -138,9 +153,8 @@ class Store:
                 lost = status.exists() or self._finished
             else:
                 # Points can fail, and so finish their chunk, before `post` has named a variable.
-                lost = not all(map(damage.is_whole, variables, arrays)) and any_result(
-                    np.fromfile(status, _BYTE)
-                )
+                whole = all(map(damage.is_whole, variables, arrays))
+                lost = not whole and any_result(np.fromfile(status, _BYTE))
             damaged += [number] * lost
         return damaged
 
@@ -164,7 +178,7 @@ class Store:
             name: np.reshape(self._arrays[name][box], (1, *shape)).view(dtype)
             for name, (shape, dtype) in self._schema.items()
         }
-        return Outcome(np.array([point]), variables, np.ravel(self._status[box]), None)
+        return Outcome(np.array([point]), variables, np.ravel(self._status[box]))
 
     def accept(self, proved: bool) -> None:
         """Take the store as this sweep's, and mend it. With `proved`, there is no doubt that it is."""
@@ -189,7 +203,7 @@ class Store:
                 files[number].unlink(missing_ok=True)
             self._damaged, self._finished = [], False
         if proved and not self._finished and ATTRIBUTE not in self._group.attrs:
-            self._group.attrs[ATTRIBUTE] = self._claim.identity.to_json()
+            self._group.attrs[ATTRIBUTE] = self._sweep.identity.to_json()
 
     def _read_variables(self) -> None:
         types = json.loads(self._group.attrs["numgraph_variables"])
@@ -198,7 +212,7 @@ class Store:
         rank = len(self._points.shape)
         self._schema = {name: (self._arrays[name].shape[rank:], np.dtype(t)) for name, t in types.items()}
 
-    def _create(self, schema: Schema) -> None:
+    def _create(self, schema: Schema, *arithmetics: str) -> None:
         """Build the store beside its place and move it there, so that none is ever half made."""
         import zarr
 
@@ -209,26 +223,15 @@ class Store:
         attrs = {
             "numgraph_format": FORMAT,
             "numgraph_variables": "{}",
-            ATTRIBUTE: self._claim.identity.to_json(),
+            ATTRIBUTE: self._sweep.identity.to_json(),
+            ARITHMETIC: arithmetic.joined(arithmetics),
         }
         if others := [name for name in coords if name not in points.dims and name.split() == [name]]:
             attrs["coordinates"] = " ".join(others)
         with damage.draft_of(self.path) as draft:
             group = zarr.create_group(draft, zarr_format=3, attributes=attrs)
             for name, (dim, values) in coords.items():
-                dtype = str if values.dtype.kind == "U" else values.dtype
-                chunk = (max(1, min(len(values), 2**20)),)
-                # Zarr's own default for dates has no unit, which NumPy 2.5 deprecates.
-                fill = blank(values.dtype) if values.dtype.kind in "mM" else None
-                array = group.create_array(
-                    name,
-                    shape=values.shape,
-                    dtype=dtype,
-                    chunks=chunk,
-                    dimension_names=[dim],
-                    fill_value=fill,
-                )
-                array[:] = values
+                _add_coordinate(group, name, dim, values)
             self._add_array(group, "status", (), _BYTE, points.dims, int(Status.PENDING), STATUS_ATTRS)
             self._add_variables(group, schema)
             _consolidate(draft)
@@ -292,7 +295,7 @@ class Store:
     def put(self, outcome: Outcome) -> None:
         self._finished = False
         if self._group is None:
-            self._create(schema_of(outcome.variables))
+            self._create(schema_of(outcome.variables), outcome.arithmetic)
         elif outcome.variables and not self._arrays:
             if any(map(any_result, [self._status[...], *(rows.status for rows in self._filling.values())])):
                 raise other_names(outcome.variables, [])
@@ -303,7 +306,8 @@ class Store:
             if number not in self._filling:
                 self._filling[number] = Rows(self._chunks.span(number), self._schema)
             variables = {name: values[share] for name, values in outcome.variables.items()}
-            self._filling[number].put(Outcome(outcome.points[share], variables, outcome.status[share], None))
+            part = outcome._replace(points=outcome.points[share], status=outcome.status[share])
+            self._filling[number].put(part._replace(variables=variables))
             if not self._filling[number].missing:
                 self._write(self._filling.pop(number))
 
@@ -320,7 +324,14 @@ class Store:
                 )
             array = self._arrays[name]
             array[box] = values.reshape((*extent, *shape)).view(array.dtype)
+        self._record(rows.arithmetics)
         self._status[box] = rows.status.reshape(extent)
+
+    def _record(self, arithmetics: set[str]) -> None:
+        self.arithmetics |= arithmetics
+        if self._group.attrs.get(ARITHMETIC) != (text := arithmetic.joined(self.arithmetics)):
+            self._group.attrs[ARITHMETIC] = text
+            _consolidate(self.path)
 
     def dataset(self, attrs: Mapping[str, Any]) -> xarray.Dataset:
         """Mark the store as finished, and open it lazily."""
@@ -334,11 +345,10 @@ class Store:
             self._group.attrs.update(attrs)
             _consolidate(self.path)
         opened = xarray.open_zarr(self.path, chunks=None)
+        recorded = opened.attrs.get(ARITHMETIC, attrs[ARITHMETIC])
         # A store of format 1 lacks the coordinates of an index's levels.
-        opened = opened.set_coords(
-            [name for name in self._points.coords(self._schema) if name in opened.variables]
-        )
-        return opened.assign_attrs(compiles=attrs["compiles"])
+        coords = [name for name in self._points.coords(self._schema) if name in opened.variables]
+        return opened.set_coords(coords).assign_attrs({"compiles": attrs["compiles"], ARITHMETIC: recorded})
 
     def close(self) -> None:
         if self._lock is not None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,21 @@ from numgraph import _checks as check
 from numgraph._errors import warn
 from numgraph._python.authors import package_of
 from numgraph._trace.foreign import as_array, host_copy
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+
+
+class ArrowTable(Protocol):
+    def __arrow_c_stream__(self) -> object: ...
+
+
+#: What `read_points` takes. An axis that is an argument of a model function may hold anything.
+PointsLike: TypeAlias = (
+    "Mapping[str, Any] | Sequence[Mapping[str, Any]] | np.ndarray | pandas.DataFrame | xarray.Dataset"
+    " | ArrowTable"
+)
 
 MAX_POINTS = 10**9
 _FORMS = "a dict of sequences, a DataFrame, a structured array or a list of dicts"
@@ -63,9 +78,8 @@ def _entries(value: Any, name: str) -> Any:
         return _OneTable([value])
     if isinstance(value, set | frozenset | Mapping):
         raise TypeError(f"axis {name!r} must be a sequence, whose order is known, not {check.shown(value)}")
-    if isinstance(value, itertools.count | itertools.cycle) or (
-        isinstance(value, range) and value[MAX_POINTS:]
-    ):
+    endless = isinstance(value, itertools.count | itertools.cycle)
+    if endless or (isinstance(value, range) and value[MAX_POINTS:]):
         raise ValueError(f"axis {name!r} has too many values; a sweep has at most {MAX_POINTS:,} points")
     if isinstance(value, range):
         # It becomes an array once the sweep is known to be small enough.
@@ -78,9 +92,8 @@ def _entries(value: Any, name: str) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         return value.tolist()
     if isinstance(value, np.ndarray):
-        return np.atleast_1d(
-            np.asarray(value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None)
-        )
+        native = None if value.dtype.isnative else value.dtype.newbyteorder("=")
+        return np.atleast_1d(np.asarray(value, native))
     if hasattr(value, "to_pylist"):
         return value.to_pylist() if value.null_count else value.to_numpy(zero_copy_only=False)
     if hasattr(value, "to_numpy") or as_array(value) is not None:
