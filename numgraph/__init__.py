@@ -2,16 +2,18 @@
 
 from numgraph._api.compile import compile, link
 from numgraph._api.executable import Executable
-from numgraph._api.graph import Graph
+from numgraph._api.executable_node import ExecutableNode
+from numgraph._api.graph import Graph, current_graph
 from numgraph._api.sweep import Sweep, sweep
 from numgraph._api.tune import tune
 from numgraph._config import LaunchConfig
 from numgraph._errors import CompileError, DeviceError, Error, GraphError
-from numgraph._graph.arrays import ArrayRef as Array
-from numgraph._graph.expr import Parameter as Param
-from numgraph._graph.expr import Term as Expr
 from numgraph._kernel.kernel import Kernel, Linked
-from numgraph._trace.current import current_graph
+from numgraph._run.view import View
+from numgraph._trace.arrays import Array
+from numgraph._trace.branches import SwitchNode, WhenNode
+from numgraph._trace.expressions import Expr, Param
+from numgraph._trace.loops import LoopNode
 from numgraph._trace.nodes import Node
 from numgraph._tune.tuning import Tuning
 from numgraph._version import __version__
@@ -22,16 +24,21 @@ __all__ = [
     "DeviceError",
     "Error",
     "Executable",
+    "ExecutableNode",
     "Expr",
     "Graph",
     "GraphError",
     "Kernel",
     "LaunchConfig",
     "Linked",
+    "LoopNode",
     "Node",
     "Param",
     "Sweep",
+    "SwitchNode",
     "Tuning",
+    "View",
+    "WhenNode",
     "__version__",
     "compile",
     "current_graph",

@@ -19,7 +19,7 @@ def shown(value: Any) -> str:
 def integer(value: Any, what: str, least: int | None = None) -> int:
     if isinstance(value, bool | np.bool_) or not isinstance(value, int | np.integer):
         hint = "; it is fixed when the graph is built, so to vary it, sweep a function that builds the graph"
-        raise TypeError(f"{what} must be an integer, not {shown(value)}{hint * hasattr(value, 'on_host')}")
+        raise TypeError(f"{what} must be an integer, not {shown(value)}{hint * hasattr(value, 'weak')}")
     if least is not None and value < least:
         raise ValueError(f"{what} must be at least {least}, not {value}")
     return operator.index(value)

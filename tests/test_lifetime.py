@@ -13,6 +13,7 @@ from numba import cuda
 from small_kernels import FIRST, WARP, add, adding, new_event, run_script, scale
 
 import numgraph as ng
+from numgraph._trace.arrays import unwrap
 
 
 def callers_array(device, data=FIRST):
@@ -90,7 +91,7 @@ def test_a_refused_update_in_flight_keeps_its_new_array_until_that_is_written():
         sim.start()
         with pytest.raises(ng.GraphError, match="capture"):
             sim[node].update(child=refused)
-        memory = weakref.ref(sim._state.machine.owned[array.storage])
+        memory = weakref.ref(sim._state.machine.owned[unwrap(array).storage])
         del refused, array
         kept = alive(memory)
         gate.opened.set()
@@ -179,7 +180,7 @@ def test_close_releases_at_once_with_no_help_from_the_collector(device):
     sim = g.instantiate(device)
     sim.run()
     sim[node].update(kernel=scale)
-    memory = weakref.ref(sim._state.machine.owned[a.storage])
+    memory = weakref.ref(sim._state.machine.owned[unwrap(a).storage])
     gc.disable()
     try:
         sim.close()

@@ -69,7 +69,8 @@ IGNORED = {("Array.copy_to_device", "stream")}
 #: Not called by users, or checked by the tests of sweeps.
 ELSEWHERE = {"Array", "Expr", "Param", "Node", "Kernel", "Linked", "sweep", "Sweep"}
 ELSEWHERE |= {"tune", "Tuning", "Tuning.load", "Tuning.save", "Tuning.plot", "Tuning.to_t4"}
-ELSEWHERE |= {"Array.copy_to_host", "Array.select"}
+ELSEWHERE |= {"ExecutableNode", "LoopNode", "SwitchNode", "SwitchNode.case", "View", "WhenNode"}
+ELSEWHERE |= {"Array.copy_to_host"}
 
 
 def public_calls():
@@ -129,7 +130,7 @@ def test_none_or_a_wrong_type_is_a_type_error(name):
 @pytest.mark.parametrize("bad", [None, Stranger()])
 def test_so_it_is_in_updates_edges_indices_and_options(bad):
     s = scene()
-    g, a = s.g, s.a
+    g, a, x = s.g, s.a, s.g.param("y", 0.0)
     nodes = [s.node, g.fill(a, 0), g.copy(a, s.b), g.swap(a, s.b), g.reduce("sum", a, s.b[:1])]
     nodes += [g.callback(print, a), g.record(new_event("cpu")), g.embed(ng.Graph())]
     sim, edges = g.instantiate("cpu"), g.edges
@@ -150,8 +151,8 @@ def test_so_it_is_in_updates_edges_indices_and_options(bad):
         lambda: s.node.succ.remove(bad),
         lambda: a.__setitem__(0, bad),
         lambda: a[Stranger()],
-        lambda: g._params["x"] + bad,
-        lambda: g._params["x"].astype(bad),
+        lambda: x + bad,
+        lambda: x.astype(bad),
         lambda: ng.compile(add, SIGNATURE, arch="sm_90", debug=bad),
         lambda: ng.compile(add, SIGNATURE, arch="sm_90", max_registers=[bad]),
         lambda: ng.Kernel(bad, "sm_90"),

@@ -66,8 +66,22 @@ SIGNATURES = {
     "Tuning.load": "path",
 }
 TYPES = (
-    "Array Expr Param Node Graph Executable Kernel Linked Tuning Error CompileError GraphError DeviceError"
+    "Array Expr Param Node Graph Executable Kernel Linked Tuning Error CompileError GraphError DeviceError "
+    "LoopNode WhenNode SwitchNode ExecutableNode View"
 )
+OF_NODES = "name kind operands pred succ update destroy"
+MEMBERS = {
+    "Array": "shape strides dtype ndim size itemsize nbytes name T transpose reshape ravel view "
+    "copy_to_device copy_to_host",
+    "Expr": "dtype weak astype real imag",
+    "Param": "dtype weak astype real imag name default",
+    "Node": OF_NODES,
+    "LoopNode": OF_NODES,
+    "WhenNode": OF_NODES,
+    "SwitchNode": f"{OF_NODES} case default",
+    "ExecutableNode": "update enabled handles",
+    "View": "shape strides dtype",
+}
 
 
 def python(*arguments):
@@ -87,6 +101,27 @@ def test_the_public_signatures(name):
     given = inspect.signature(function).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in given if p.name != "self"])
     assert str(bare) == f"({SIGNATURES[name]})"
+
+
+def test_public_calls_return_public_types_that_show_only_their_documented_members():
+    g = ng.Graph()
+    a, x = g.zeros(4), g.param("x", 1)
+    copy, loop = g.copy(a, np.ones(4)), g.loop(2)
+    returned = {"Array": [a, a[1:], a.T, *copy.operands.values()], "Param": [x], "Expr": [x + 1]}
+    for t in loop:
+        made = t, a[t], np.sqrt(t), np.where(t, x, 0), t.astype(float), t.imag
+    returned["Expr"] += made
+    with g.when(x) as when, g.switch(x) as switch:
+        pass
+    with g.instantiate("cpu") as sim:
+        returned |= {"ExecutableNode": [sim[copy]], "View": [sim.view(a)]}
+    returned |= {"Node": [copy], "LoopNode": [loop], "WhenNode": [when], "SwitchNode": [switch]}
+    assert returned.keys() == MEMBERS.keys()
+    for name, values in returned.items():
+        for value in values:
+            assert (type(value), type(value).__name__) == (getattr(ng, name), name)
+            assert {member for member in dir(value) if member[0] != "_"} == set(MEMBERS[name].split())
+    assert copy.operands["dst"] is a
 
 
 def test_importing_touches_no_gpu_and_no_extra():

@@ -5,19 +5,23 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from numgraph import _checks as check
+from numgraph._api.executable_node import Edit, ExecutableNode
+from numgraph._api.hints import ArrayLike, Data, Number
 from numgraph._devices import open_device
 from numgraph._driver import reentry
+from numgraph._driver.calls import cu
 from numgraph._errors import Error, GraphError
-from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.blueprint import Blueprint, Item, assemble, map_items, sorted_items, walk
-from numgraph._graph.expr import Term
+from numgraph._graph.arrays import ArrayRef, StorageKind
+from numgraph._graph.blueprint import Blueprint, map_items, sorted_items
+from numgraph._measure.profile import profile
 from numgraph._plan.steps import Settings
 from numgraph._run import takeover, turns
 from numgraph._run.rebinding import Bindings
@@ -26,9 +30,13 @@ from numgraph._run.tracing import traced
 from numgraph._run.values import defaults, read_values
 from numgraph._run.view import View
 from numgraph._trace import make
-from numgraph._trace.builder import Builder as Graph
+from numgraph._trace.arrays import Array
+from numgraph._trace.draft import Draft
+from numgraph._trace.expressions import Expr
 from numgraph._trace.foreign import as_array, host_copy, require_array
+from numgraph._trace.handles import GraphHandle, draft_node_of, draft_of
 from numgraph._trace.nodes import Node
+from numgraph._tune.tuning import Tuning, read_tuning
 
 if TYPE_CHECKING:
     import pandas
@@ -65,19 +73,16 @@ class Executable:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: GraphHandle,
         device: str | None = None,
         *,
-        tuning: Any = None,
+        tuning: Tuning | None = None,
         specialize: bool = True,
         device_launch: bool = False,
         checks: bool = False,
         optimize: bool = True,
     ) -> None:
-        if not isinstance(graph, Graph):
-            raise TypeError(f"graph must be an ng.Graph, not {check.shown(graph)}")
-        from numgraph._tune.tuning import read_tuning
-
+        draft = draft_of(graph)
         self._tuning = read_tuning(tuning)
         specialize, device_launch = (
             check.flag(specialize, "specialize"),
@@ -85,7 +90,7 @@ class Executable:
         )
         checks = check.flag(checks, "checks")
         reentry.refuse_inside()
-        blueprint, opened = self._blueprint_of(graph), open_device(device)
+        blueprint, opened = self._blueprint_of(draft), open_device(device)
         self.device, self.device_name = opened.label, opened.name
         settings = Settings(specialize, checked=checks, optimize=check.flag(optimize, "optimize"))
         if self._tuning is not None:
@@ -93,14 +98,16 @@ class Executable:
             settings = self._tuning._settings(settings)
         with traced("numgraph instantiate"):
             self._state: State | None = State(blueprint, opened, settings, device_launch)
+        #: The graph that it was last made from, whose later parameters an update of a node may use.
+        self._draft: Draft | None = draft
         self._set_by_user: set[str] = set()
-        self._bindings, self._turns = Bindings(graph._lend_holders()), turns.Turns()
+        self._bindings, self._turns = Bindings(draft.lend_holders()), turns.Turns()
         self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, reentry.outside, _drop, self._state)
         self._finalizer.atexit = False
 
-    def _blueprint_of(self, graph: Graph) -> Blueprint:
-        blueprint = graph._blueprint()
+    def _blueprint_of(self, draft: Draft) -> Blueprint:
+        blueprint = draft.blueprint()
         if self._tuning is None:
             return blueprint
         return blueprint._replace(body=self._tuning._applied(blueprint.body))
@@ -113,7 +120,7 @@ class Executable:
                 raise ClosedError("this executable is closed")
             yield self._state
 
-    def run(self, /, **params: Any) -> None:
+    def run(self, /, **params: Number) -> None:
         """Set parameters, which stay set, run once from the present state, and wait.
 
         The run comes after earlier work on the default stream, and on the streams that bound arrays name.
@@ -125,7 +132,7 @@ class Executable:
             state.start(None)
             state.wait()
 
-    def start(self, stream: Any = None) -> None:
+    def start(self, stream: object = None) -> None:
         """Begin a run and return. `stream` may be of Numba, CuPy, PyTorch or cuda.core, or a raw handle."""
         with self._open() as state, traced("numgraph start"):
             self._turns.take(turns.RUN)
@@ -142,7 +149,7 @@ class Executable:
             state.set(read_values(state.blueprint.params, params))
             self._set_by_user.update(params)
 
-    def update(self, graph: Graph = ..., /, **params: Any) -> None:  # type: ignore[assignment]
+    def update(self, graph: GraphHandle | EllipsisType = ..., /, **params: Number) -> None:
         """Set parameters, or take over the edits of a graph of the same topology.
 
         Parameters change through node updates, with no compile. Floats round to the parameter's type;
@@ -154,34 +161,31 @@ class Executable:
             if graph is ...:
                 self._set(state, params)
                 return
-            if not isinstance(graph, Graph):
-                raise TypeError(
-                    f"update takes an ng.Graph, or parameters as keywords, not {check.shown(graph)}"
-                )
-            blueprint = takeover.carry_over(state.blueprint, self._blueprint_of(graph))
-            same_graph = graph is state.blueprint.graph
+            draft = draft_of(graph, "update takes an ng.Graph, or parameters as keywords")
+            blueprint = takeover.carry_over(state.blueprint, self._blueprint_of(draft))
+            same_graph = draft is self._draft
             blueprint = self._bindings.applied(blueprint) if same_graph else blueprint
             changes = read_values(blueprint.params, params)
             kept = {name: state.values[name] for name in self._set_by_user & state.values.keys()}
             owned = state.machine.owned
-            heirs = {
+            taken_over = {
                 new: old
-                for new, old in takeover.heirs(state.blueprint, blueprint).items()
+                for new, old in takeover.matching_storages(state.blueprint, blueprint).items()
                 if old in owned and new not in owned
             }
-            owned.update({new: owned[old] for new, old in heirs.items()})
+            owned.update({new: owned[old] for new, old in taken_over.items()})
             try:
                 state.load(blueprint, state.values | defaults(blueprint.params) | kept)
             except BaseException:
-                for new in heirs:
+                for new in taken_over:
                     del owned[new]
                 raise
             if not same_graph:
-                self._bindings = Bindings(graph._lend_holders())
+                self._draft, self._bindings = draft, Bindings(draft.lend_holders())
             state.set(changes)
             self._set_by_user.update(params)
 
-    def rebind(self, old: Any, new: Any) -> None:
+    def rebind(self, old: ArrayLike | str, new: ArrayLike) -> None:
         """Use another array of the caller's in the place of a bound one, which may be given by its name.
 
         It must have the same shape, dtype and strides. Views of the old array become views of the new one.
@@ -194,33 +198,33 @@ class Executable:
             self._bindings.note(*pair)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, np.generic]:
         """The present value of each parameter."""
         with self._open() as state:
             return {name: state.values[name][0] for name in state.blueprint.params}
 
-    def _array(self, state: State, which: Any) -> ArrayRef:
+    def _array(self, state: State, which: object) -> ArrayRef:
         if isinstance(which, str):
             if which not in state.blueprint.named:
                 raise ValueError(check.unknown("array", which, state.blueprint.named))
             return state.blueprint.named[which]
         array = as_array(which)
         if array is None:
-            hint = "; for one element, use a slice: a[i:i + 1]" if isinstance(which, Term) else ""
+            hint = "; for one element, use a slice: a[i:i + 1]" if isinstance(which, Expr) else ""
             raise TypeError(f"expected an array of the graph or its name, not {check.shown(which)}{hint}")
         storage = array.storage
-        if array.picks or storage.kind == "allocated":
+        if array.picks or storage.kind == StorageKind.ALLOCATED:
             raise ValueError(f"{array} exists only during a run; copy it to an array from g.zeros")
         if (
             not storage.foreign
             and storage not in state.machine.owned
-            and storage.graph not in state.blueprint.graphs
+            and storage.graph_serial not in state.blueprint.graph_serials
         ):
             raise ValueError(f"{array} belongs to another graph")
         # What g.bind returned stands for whichever array is bound in its place.
-        return self._bindings.moved(array) if array is which else array
+        return self._bindings.moved(array) if isinstance(which, Array) else array
 
-    def read(self, array_or_name: Any) -> np.ndarray:
+    def read(self, array_or_name: ArrayLike | str) -> np.ndarray:
         """Wait, and return a NumPy copy of an array."""
         with self._open() as state:
             array = self._array(state, array_or_name)
@@ -228,7 +232,7 @@ class Executable:
             state.wait()
             return state.read(array)
 
-    def write(self, array_or_name: Any, data: Any) -> None:
+    def write(self, array_or_name: ArrayLike | str, data: Data) -> None:
         """Wait, and replace an array's contents with `data`: of the same shape, or one value for all."""
         with self._open() as state:
             array = self._array(state, array_or_name)
@@ -242,14 +246,14 @@ class Executable:
             state.wait()
             state.write(array, contents)
 
-    def view(self, array_or_name: Any) -> Any:
+    def view(self, array_or_name: ArrayLike | str) -> View:
         """Return an array without a copy, for DLPack and the CUDA (on the CPU, NumPy's) array interface.
 
         It keeps its memory alive, even after `close`. Handing it to a library waits for runs in flight.
         """
         with self._open() as state:
             array = self._array(state, array_or_name)
-            if array.storage.kind == "host":
+            if array.storage.kind == StorageKind.HOST:
                 raise ValueError(
                     f"{array} is the caller's NumPy array, which needs no view; or use g.array(data)"
                 )
@@ -273,8 +277,6 @@ class Executable:
         Each node is timed alone, on a copy of the present state, in the first pass of its loops.
         Callbacks are not called.
         """
-        from numgraph._measure.profile import profile
-
         with self._open() as state, traced("numgraph profile"):
             state.wait()
             return profile(state)
@@ -285,19 +287,28 @@ class Executable:
             raise TypeError(
                 f"an executable is indexed by a node, not {check.shown(node)}; for an array, use read"
             )
-        own = ExecutableNode(self, node)
+        return ExecutableNode(draft_node_of(node), self._open, self._change)
+
+    def _change(self, edit: Edit) -> None:
+        """Replace the item that has the serial of the one that `edit` returns."""
         with self._open() as state:
-            own._item(state)
-        return own
+            new, old = edit(state, self._bindings.moved), state.blueprint
+            body = map_items(old.body, lambda item: new if item.serial == new.serial else item)
+            sorted_items(body)
+            assert self._draft is not None
+            gathered = self._draft.assemble(body)
+            serials = tuple(dict.fromkeys((*old.graph_serials, *gathered.graph_serials)))
+            blueprint = gathered._replace(graph_serials=serials)
+            state.load(blueprint, defaults(blueprint.params) | state.values)
 
     @property
-    def handle(self) -> Any:
+    def handle(self) -> cu.CUgraphExec:
         """The raw `CUgraphExec`. An update of a node may replace it."""
         with self._open() as state:
             return state.machine.runner.handle("exec")
 
     @property
-    def graph_handle(self) -> Any:
+    def graph_handle(self) -> cu.CUgraph:
         """The raw `CUgraph` that `handle` was instantiated from."""
         with self._open() as state:
             return state.machine.runner.handle("graph")
@@ -308,77 +319,16 @@ class Executable:
         with self._lock:
             state, self._state = self._state, None
             self._finalizer.detach()
-            self._bindings = Bindings(None)
+            self._draft, self._bindings = None, Bindings(None)
             if state is not None:
                 state.wait()
 
     def __enter__(self) -> Executable:
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         with suppress(*[Error] * (kind is not None)):
             self.close()
 
     def __repr__(self) -> str:
         return f"<{'closed ' * (self._state is None)}Executable on {self.device}>"
-
-
-class ExecutableNode:
-    """One node of one executable: `sim[node]`."""
-
-    def __init__(self, executable: Executable, node: Node) -> None:
-        self._executable, self._node = executable, node
-
-    def _item(self, state: State) -> Item:
-        self._node._check_alive()
-        for item in walk(*state.blueprint.body.items):
-            if item.serial == self._node._serial:
-                return item
-        raise GraphError(
-            f"{self._node} is no part of this executable: it is of another graph, or was added later"
-        )
-
-    def _change(self, edit: Callable[[Item], Item]) -> None:
-        with self._executable._open() as state:
-            new, old = edit(self._item(state)), state.blueprint
-            body = map_items(old.body, lambda item: new if item.serial == new.serial else item)
-            sorted_items(body)
-            gathered = assemble(old.graph, body)
-            graphs = tuple(dict.fromkeys((*old.graphs, *gathered.graphs)))
-            blueprint = old._replace(body=body, params=gathered.params, named=gathered.named, graphs=graphs)
-            state.load(blueprint, defaults(blueprint.params) | state.values)
-
-    def update(self, **changes: Any) -> None:
-        """Change some operands, as `Node.update` does, in this executable alone.
-
-        It may compile or instantiate again. State, addresses and views survive.
-        """
-
-        def edit(item: Item) -> Item:
-            op = self._node._checked(make.updated(item.op, changes))
-            # A launch is made again from the arguments that it was first given.
-            kept = op.kind == "kernel" and "args" not in changes
-            return item._replace(op=op.map(self._executable._bindings.moved) if kept else op)
-
-        self._change(edit)
-
-    @property
-    def enabled(self) -> bool:
-        """Whether the node runs. A disabled node still orders the nodes around it."""
-        with self._executable._open() as state:
-            return self._item(state).enabled
-
-    @enabled.setter
-    def enabled(self, value: bool) -> None:
-        enabled = check.flag(value, "enabled")
-        if self._node.kind in ("allocate", "free") and not enabled:
-            raise GraphError(
-                f"{self._node} cannot be disabled: memory would be used outside its lifetime, or leak"
-            )
-        self._change(lambda item: item._replace(enabled=enabled))
-
-    @property
-    def handles(self) -> list[Any]:
-        """The raw `CUgraphNode`s that the node became: several, if a loop around it was unrolled."""
-        with self._executable._open() as state:
-            return state.machine.runner.handle(self._item(state).serial)

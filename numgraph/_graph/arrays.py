@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from numgraph import _checks as check
-from numgraph._errors import NoValueError, user_line
-from numgraph._graph.expr import Term, is_scalar, whole_number
-from numgraph._trace import current
-
-if TYPE_CHECKING:
-    from numgraph._api.graph import Graph
-    from numgraph._trace.nodes import Node
+from numgraph._graph.expr import Symbolic, Term, whole_number
 
 
-@dataclass(eq=False)
+class StorageKind(enum.StrEnum):
+    """Whose a block of memory is, and so how long it lasts."""
+
+    #: Each executable has its own, which holds state from one run to the next.
+    OWNED = "owned"
+    #: A node allocates it during a run.
+    ALLOCATED = "allocated"
+    #: numgraph's working memory.
+    SCRATCH = "scratch"
+    #: The caller's.
+    HOST = "host"
+    DEVICE = "device"
+
+    # Stores of format 1 hold a digest of this text, so it must stay that of a plain string.
+    __repr__ = str.__repr__
+
+
+Kind = StorageKind | Literal["owned", "scratch"]
+FOREIGN = (StorageKind.HOST, StorageKind.DEVICE)
+
+
+@dataclass(frozen=True, eq=False)
 class Storage:
-    """A block of memory.
+    """A block of memory. It equals only itself, and knows its graph only by number."""
 
-    `kind` is "owned" (each executable has its own), "allocated" (by a node, during a run), or, for
-    the caller's memory, "host" or "device".
-    """
-
-    kind: str
+    kind: Kind
     nbytes: int
-    graph: Graph | None = None
+    #: The serial of the graph that made it or bound it.
+    graph_serial: int | None = None
     #: The first contents as bytes; `None` means zeros.
     initial: np.ndarray | None = None
     #: Of random states: the seed and the first subsequence.
@@ -46,26 +60,21 @@ class Storage:
     serial: int = field(default_factory=itertools.count().__next__)
     #: The shape, strides and dtype that it was made with.
     layout: tuple[Any, ...] = ()
-    #: Of allocated memory: the nodes that allocate and free it.
-    life: dict[str, Node] = field(default_factory=dict)
     #: Of working memory: whether it stands for an array that the user's kernels write.
     padded: bool = False
 
     @property
     def foreign(self) -> bool:
-        return self.kind in ("host", "device")
+        return self.kind in FOREIGN
 
     @property
     def space(self) -> Any:
         """Addresses can be compared within one space. The caller's arrays may overlap one another."""
-        return self.kind if self.foreign else self
+        return self.kind if self.kind in FOREIGN else self
 
     @property
     def whole(self) -> ArrayRef:
         return ArrayRef(self, 0, *self.layout)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"graph": None, "life": {}}
 
     def __repr__(self) -> str:
         return f"<{self.kind} {id(self):#x}>"
@@ -84,7 +93,7 @@ def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def new_array(
-    kind: str, shape: tuple[int, ...], dtype: np.dtype, order: str = "C", **details: Any
+    kind: Kind, shape: tuple[int, ...], dtype: np.dtype, order: str = "C", **details: Any
 ) -> ArrayRef:
     strides = (
         c_strides(shape, dtype.itemsize) if order == "C" else c_strides(shape[::-1], dtype.itemsize)[::-1]
@@ -102,7 +111,7 @@ def array_of(data: np.ndarray, **details: Any) -> ArrayRef:
     copy = np.zeros(data.shape, data.dtype, order)
     _copy_fields(copy, data)
     initial = copy.ravel(order).view(np.uint8)
-    return new_array("owned", data.shape, data.dtype, order, initial=initial, **details)
+    return new_array(StorageKind.OWNED, data.shape, data.dtype, order, initial=initial, **details)
 
 
 def _copy_fields(target: np.ndarray, source: np.ndarray) -> None:
@@ -113,12 +122,7 @@ def _copy_fields(target: np.ndarray, source: np.ndarray) -> None:
 
 
 class ArrayRef:
-    """An array in a graph. `Graph.array`, `zeros`, `bind` and `allocate` make one.
-
-    It has no contents until the graph is instantiated. Slices, `T`, `reshape`, `view` and record
-    fields give views. Indexing one element gives an expression, read at that point of the program.
-    Assignment, `a[i] = x`, adds a fill or a copy.
-    """
+    """A view of a `Storage`. It never changes. `address` is an offset, unless the memory is the caller's."""
 
     __slots__ = ("__weakref__", "address", "dtype", "picks", "shape", "storage", "strides")
 
@@ -196,7 +200,7 @@ class ArrayRef:
         names = ("storage", "address", "shape", "strides", "dtype", "picks")
         return ArrayRef(**{name: getattr(self, name) for name in names} | changes)
 
-    def _through_numpy(self, derive: Any, picks: tuple[Pick, ...] = ()) -> ArrayRef:
+    def derived(self, derive: Callable[[np.ndarray], np.ndarray], picks: tuple[Pick, ...] = ()) -> ArrayRef:
         """Let NumPy derive a view from a stand-in whose memory is never touched."""
         # `as_strided` names a record's padding f1, f2 and so on, which can be the names of its fields.
         blank = np.empty(1, (np.void, self.dtype.itemsize))
@@ -212,7 +216,7 @@ class ArrayRef:
         if isinstance(index, str):
             if index not in (self.dtype.names or ()):
                 raise ValueError(check.unknown("field", index, self.dtype.names or ()))
-            view = self._through_numpy(lambda shadow: shadow[index])
+            view = self.derived(lambda shadow: shadow[index])
             return view, view.ndim == 0
         items = list(index) if isinstance(index, tuple) else [index]
         dots = any(item is Ellipsis for item in items)
@@ -221,7 +225,7 @@ class ArrayRef:
             raise IndexError(f"{consumed} indices are too many for an array of shape {self.shape}")
         axis, picks = 0, []
         for n, item in enumerate(items):
-            if isinstance(item, Term):
+            if isinstance(item, Symbolic):
                 if self.shape[axis] == 0:
                     raise IndexError(f"axis {axis} of {self} is empty, so every index is out of range")
                 picks.append(Pick(whole_number(item, "an index"), self.shape[axis], self.strides[axis]))
@@ -229,20 +233,11 @@ class ArrayRef:
             elif item is not None and item is not Ellipsis and not isinstance(item, slice):
                 check.integer(item, "an index that is no slice or expression")
             axis += self.ndim - consumed if item is Ellipsis else item is not None
-        view = self._through_numpy(lambda shadow: shadow[tuple(items + [...] * (not dots))], tuple(picks))
+        view = self.derived(lambda shadow: shadow[tuple(items + [...] * (not dots))], tuple(picks))
         return view, view.ndim == 0 and not dots
 
-    def _builder(self) -> Graph:
-        graph = current.current_graph() or self.storage.graph
-        assert graph is not None
-        return graph
-
-    def __getitem__(self, index: Any) -> Any:
-        view, single = self.select(index)
-        return self._builder()._read(view) if single and view.dtype.names is None else view
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._builder()._assign(self.select(index)[0], value)
+    def __getitem__(self, index: Any) -> ArrayRef:
+        return self.select(index)[0]
 
     def __len__(self) -> int:
         if not self.shape:
@@ -254,51 +249,17 @@ class ArrayRef:
         return self.transpose()
 
     def transpose(self, *axes: Any) -> ArrayRef:
-        return self._through_numpy(lambda shadow: shadow.transpose(*axes))
+        return self.derived(lambda shadow: shadow.transpose(*axes))
 
     def reshape(self, *shape: Any) -> ArrayRef:
-        """Return a view of another shape. A shape that would need a copy is a `ValueError`."""
         sizes = check.integers(shape[0] if len(shape) == 1 else shape, "shape", -1)
-        return self._through_numpy(lambda shadow: shadow.reshape(sizes, copy=False))
+        return self.derived(lambda shadow: shadow.reshape(sizes, copy=False))
 
     def ravel(self) -> ArrayRef:
         return self.reshape(-1)
 
     def view(self, dtype: Any) -> ArrayRef:
-        """Return the same bytes as another dtype."""
-        return self._through_numpy(lambda shadow: shadow.view(check.element_type(dtype)))
-
-    def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
-        """Add a copy from another device array, as Numba's method of this name makes one."""
-        self._builder()._copy_to_device(self, ary)
-
-    def copy_to_host(self, *_: Any, **__: Any) -> NoReturn:
-        """Refuse: use `Executable.read` after a run."""
-        raise NoValueError(
-            f"{self} has contents only while the graph runs. Read it with sim.read(array) after a run; "
-            "keep a snapshot with g.copy, which in a loop is g.copy(frames[t // k], array); or, outside "
-            f"loops and branches, look at it with g.callback.\n  at {user_line()}"
-        )
-
-    __array__ = __bool__ = copy_to_host
-
-    def __eq__(self, other: object) -> bool:
-        if is_scalar(other):
-            raise TypeError(
-                f"{self} cannot be compared with a number; compare an element: array[0] == {other}"
-            )
-        return NotImplemented
-
-    __hash__ = object.__hash__
-
-    def _no_arithmetic(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            f"{self} has no arithmetic of its own. Launch a kernel, use g.reduce for a sum, a minimum or a "
-            "maximum, or compute with one element: array[0]."
-        )
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_arithmetic
-    __lt__ = __le__ = __gt__ = __ge__ = _no_arithmetic
+        return self.derived(lambda shadow: shadow.view(check.element_type(dtype)))
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""

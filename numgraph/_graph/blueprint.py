@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from numgraph._errors import GraphError, Line, refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.expr import Origin, Parameter, Term
+from numgraph._graph.expr import Origin, Parameter
 from numgraph._graph.order import Access, Tracker, accesses, in_order
-
-if TYPE_CHECKING:
-    from numgraph._api.graph import Graph
 
 MAX_NODES, MAX_NESTING = 500_000, 16
 
@@ -22,7 +19,7 @@ def too_many_nodes(line: Line | None = None) -> GraphError:
 
 
 class Item(NamedTuple):
-    """A frozen node."""
+    """A frozen node. Serials rise in program order, and are those of the nodes that the user holds."""
 
     serial: int
     op: ops.Op
@@ -128,39 +125,38 @@ class Blueprint(NamedTuple):
     body: Body
     params: dict[str, Parameter]
     named: dict[str, ArrayRef]
-    #: The graph itself, then those that it embeds.
-    graphs: tuple[Graph, ...]
+    #: The serial of the graph itself, then of those that it embeds.
+    graph_serials: tuple[int, ...]
     #: How deep its children are nested.
     depth: int = 0
     #: The number of its nodes, with those of its children.
     size: int = 0
 
-    @property
-    def graph(self) -> Graph:
-        return self.graphs[0]
-
-    def exprs(self) -> Iterator[tuple[Term, Any]]:
-        return ((expr, item.line) for item in walk(*self.body.items) for expr in item.op.exprs())
+    def arrays(self) -> list[ArrayRef]:
+        """List the arrays that have names, and then those that nodes use."""
+        return [*self.named.values(), *(array for array, _ in arrays_in(*self.body.items))]
 
     def check_complete(self) -> None:
         """Refuse arrays and parameters of a graph that is no part of this one."""
+        known = {None, *self.graph_serials}
         for item in walk(*self.body.items):
             for array, _ in item.op.arrays():
-                if not array.storage.foreign and array.storage.graph not in (None, *self.graphs):
+                if not array.storage.foreign and array.storage.graph_serial not in known:
                     raise refusal(
                         f"{array} belongs to another graph, which this one does not embed", item.line
                     )
-        for expr, line in self.exprs():
-            for name, param in expr.params.items():
-                if not any(graph._params.get(name) is param for graph in self.graphs):
+            for name, param in (pair for expr in item.op.exprs() for pair in expr.params.items()):
+                if param.graph_serial not in self.graph_serials:
                     raise refusal(
-                        f"parameter {name!r} belongs to another graph, which this one does not embed", line
+                        f"parameter {name!r} belongs to another graph, which this one does not embed",
+                        item.line,
                     )
 
 
-def assemble(graph: Graph, body: Body) -> Blueprint:
-    """Gather the names of a graph and of its children. A parameter's name means one parameter in all."""
-    params, named, graphs = dict(graph._params), dict(graph._named), {graph: None}
+def assemble(own: Blueprint) -> Blueprint:
+    """Add its children's names to a graph's `own`. A parameter's name means one parameter in all."""
+    body, params, named = own.body, dict(own.params), dict(own.named)
+    graphs = dict.fromkeys(own.graph_serials)
     depth = size = 0
     for item in _own_items(body):
         size += 1 + (item.op.child.size if isinstance(item.op, ops.Embed) else 0)
@@ -171,11 +167,11 @@ def assemble(graph: Graph, body: Body) -> Blueprint:
             depth = max(depth, child.depth + 1)
             if depth > MAX_NESTING:
                 raise refusal(f"graphs are embedded in one another more than {MAX_NESTING} deep", item.line)
-            graphs |= dict.fromkeys(child.graphs)
+            graphs |= dict.fromkeys(child.graph_serials)
             for name, param in child.params.items():
                 known = params.setdefault(name, param)
                 defaults_differ = (
-                    known.default.tobytes() != param.default.tobytes() and name not in graph._params
+                    known.default.tobytes() != param.default.tobytes() and name not in own.params
                 )
                 if known.key != param.key or defaults_differ:
                     raise refusal(

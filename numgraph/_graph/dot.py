@@ -65,7 +65,8 @@ def _statements(body: Body, numbers: Iterator[int], roots: list[str]) -> Iterato
         else:
             yield from (f"subgraph cluster_{name} {{", 'label=""; style=rounded;', head)
             for inner in bodies_of(item):
-                case = "" if kind != "branch" else "otherwise" if inner.case is None else f"case {inner.case}"
+                case = "otherwise" if inner.case is None else f"case {inner.case}"
+                case = case if isinstance(item.op, ops.Branch) else ""
                 first: list[str] = []
                 yield f"subgraph cluster_{next(numbers)} {{ label={_quoted(case)}; style=dotted;"
                 yield from _statements(inner, numbers, first)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
-import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from numgraph import _checks as check
-from numgraph._errors import NoValueError, refusal, user_line, warn
-from numgraph._python.authors import is_users_frame
-from numgraph._trace.bytecode import looks_up
+from numgraph._errors import Line, NoValueError, refusal, user_line
 
-if TYPE_CHECKING:
-    from numgraph._trace.nodes import Scope
+T = TypeVar("T")
+Operand: TypeAlias = "complex | np.generic | np.ndarray | Symbolic[Any]"
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 MAX_DEPTH = 100
@@ -26,28 +26,8 @@ _WEAK_TYPES = {"i": int, "f": float, "c": complex}
 
 #: Ufuncs that libdevice has, under its name.
 LIBDEVICE = {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")}
-LIBDEVICE |= {
-    name: name
-    for name in [
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sqrt",
-        "cbrt",
-        "hypot",
-        "rint",
-    ]
-}
+LIBDEVICE |= {name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "sqrt", "cbrt", "hypot")}
+LIBDEVICE |= {name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rint")}
 #: What the device can compute, and for which kinds of dtype. On parameters alone, any ufunc will do.
 _ON_DEVICE = {
     **dict.fromkeys(LIBDEVICE, "f"),
@@ -65,44 +45,131 @@ _ON_DEVICE = {
 }
 
 
-class Origin:
-    """The loop pass or the read that gives an expression its value, and the scope in which it holds."""
+class OriginKind(enum.StrEnum):
+    INDEX = "index"
+    ELEMENT = "element"
 
-    def __init__(self, kind: str, scope: Scope, serial: int = -1) -> None:
-        self.kind, self.serial = kind, serial
-        self.scope: Scope | None = scope
-        self.line = user_line()
-        # Equal in every pass of a loop, so that passes can be compared.
-        self._label = f"{kind}[{scope.depth}.{len(scope.nodes)}]"
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The loop pass or the read that gives an expression its value."""
+
+    kind: OriginKind
+    line: Line
+    #: The serial of the scope in which the value holds.
+    scope_serial: int
+    #: That scope's depth, and the nodes that it had then. Passes of a loop agree in it, so their keys do.
+    place: tuple[int, int]
+    #: Whether it was made in one of a loop's later passes.
+    repeated: bool
+    #: Only nodes with a higher serial can use the value.
+    serial: int
 
     def __repr__(self) -> str:
-        return self._label
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"scope": None}
+        return "{}[{}.{}]".format(self.kind, *self.place)
 
 
-def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        if not all(is_scalar(operand) for operand in operands):
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Symbolic[T], Operand], T]:
+    def method(self: Symbolic[T], other: Operand) -> T:
+        if not is_scalar(other):
             return NotImplemented
-        return apply(ufunc, operands[::-1] if reflected else operands, python=True)
+        return self._wrap(apply(ufunc, (other, self) if reflected else (self, other), python=True))
 
     return method
 
 
-class Term:
-    """A scalar that is computed each time the graph runs.
+def _unary(ufunc: np.ufunc) -> Callable[[Symbolic[T]], T]:
+    return lambda self: self._wrap(apply(ufunc, (self,), python=True))
 
-    Parameters, loop indices and array elements are expressions. They combine with numbers through
-    Python's operators and NumPy's ufuncs, by NumPy 2's rules of promotion.
 
-    Attributes
-    ----------
-    dtype : numpy.dtype
-        The type with which the value reaches a kernel.
-    weak : bool
-        Whether it promotes as a Python number does.
+class Symbolic(Generic[T]):
+    """The arithmetic that a `Term` shares with the user's `Expr`, which wraps one. Results are a `T`."""
+
+    __slots__ = ()
+    #: Only a wrapper has this. `as_expr` is the way to it.
+    _term: Term
+
+    def _wrap(self, term: Term) -> T:
+        raise NotImplementedError
+
+    __add__, __radd__ = _binary(np.add), _binary(np.add, True)
+    __sub__, __rsub__ = _binary(np.subtract), _binary(np.subtract, True)
+    __mul__, __rmul__ = _binary(np.multiply), _binary(np.multiply, True)
+    __truediv__, __rtruediv__ = _binary(np.divide), _binary(np.divide, True)
+    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _binary(np.floor_divide, True)
+    __mod__, __rmod__ = _binary(np.remainder), _binary(np.remainder, True)
+    __pow__, __rpow__ = _binary(np.power), _binary(np.power, True)
+    __and__, __rand__ = _binary(np.bitwise_and), _binary(np.bitwise_and, True)
+    __or__, __ror__ = _binary(np.bitwise_or), _binary(np.bitwise_or, True)
+    __xor__, __rxor__ = _binary(np.bitwise_xor), _binary(np.bitwise_xor, True)
+    __lshift__, __rlshift__ = _binary(np.left_shift), _binary(np.left_shift, True)
+    __rshift__, __rrshift__ = _binary(np.right_shift), _binary(np.right_shift, True)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+
+    def __eq__(self, other: Any) -> Any:
+        return _binary(np.equal)(self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return _binary(np.not_equal)(self, other)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> T:
+        if method != "__call__" or keywords or ufunc.nout != 1 or not all(map(is_scalar, operands)):
+            raise TypeError(
+                f"np.{ufunc.__name__} takes an expression only with other scalars, and no keywords"
+            )
+        return self._wrap(apply(ufunc, operands))
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], keywords: Any) -> Any:
+        if keywords or not all(map(is_scalar, args)):
+            return NotImplemented
+        if function is np.where and len(args) == 3:
+            return self._wrap(where(*args))
+        if function is np.clip and len(args) == 3:
+            return self._wrap(apply(np.minimum, (apply(np.maximum, args[:2]), args[2])))
+        if function in (np.round, np.around):
+            self._no_value()
+        return getattr(self, function.__name__) if function in (np.real, np.imag) else NotImplemented
+
+    def astype(self, dtype: DTypeLike) -> T:
+        """Convert as NumPy's `astype` does."""
+        term, dtype = as_expr(self), check.element_type(dtype)
+        if dtype.kind not in "biufc" or term.dtype.kind not in "biufc":
+            raise TypeError(f"an expression of type {term.dtype} cannot be converted to {dtype}")
+        if term.dtype.kind == "c" and dtype.kind not in "bc":
+            raise TypeError(
+                f"converting a complex expression to {dtype} would drop a part; use .real or .imag"
+            )
+        return self._wrap(Term("cast", (term,), dtype))
+
+    @property
+    def real(self) -> T:
+        return self._wrap(_part(as_expr(self), "real"))
+
+    @property
+    def imag(self) -> T:
+        return self._wrap(_part(as_expr(self), "imag"))
+
+    def _no_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise NoValueError(
+            f"the expression {self} has a value only while the graph runs, so Python cannot use it now. "
+            "To branch on it use `with g.when(condition):`; to loop, `g.loop(n, until=...)`; to convert "
+            "it, `.astype(dtype)`; for math, min and max, NumPy's functions, such as np.minimum; and to "
+            f"index, an array of the graph's. {PRINTING}"
+            f"\n  at {user_line()}"
+        )
+
+    __bool__ = __int__ = __float__ = __complex__ = __index__ = __round__ = __array__ = _no_value
+
+
+class Term(Symbolic["Term"]):
+    """One operation on other terms. It never changes, and terms that compute alike have equal `key`s.
+
+    `op` is the name of a ufunc, "cast", "promote", "where", "real", "imag", or one of the leaves. The `data`
+    of a "const" is its NumPy scalar, that of a "param" its name, and that of an "index" or an "element" its
+    `Origin`. The operands of a ufunc already have the types that it computes in. Lowering adds further ops.
     """
 
     def __init__(
@@ -123,133 +190,42 @@ class Term:
         identity = repr((op, dtype.str, weak, detail, [arg.key for arg in args]))
         self.key: bytes = hashlib.blake2b(identity.encode(), digest_size=16).digest()
 
-    __add__, __radd__ = _operator(np.add), _operator(np.add, True)
-    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, True)
-    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, True)
-    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, True)
-    __floordiv__, __rfloordiv__ = _operator(np.floor_divide), _operator(np.floor_divide, True)
-    __mod__, __rmod__ = _operator(np.remainder), _operator(np.remainder, True)
-    __pow__, __rpow__ = _operator(np.power), _operator(np.power, True)
-    __and__, __rand__ = _operator(np.bitwise_and), _operator(np.bitwise_and, True)
-    __or__, __ror__ = _operator(np.bitwise_or), _operator(np.bitwise_or, True)
-    __xor__, __rxor__ = _operator(np.bitwise_xor), _operator(np.bitwise_xor, True)
-    __lshift__, __rlshift__ = _operator(np.left_shift), _operator(np.left_shift, True)
-    __rshift__, __rrshift__ = _operator(np.right_shift), _operator(np.right_shift, True)
-    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
-    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
-    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
-    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+    __hash__ = object.__hash__
 
-    def __eq__(self, other: Any) -> Any:
-        return _operator(np.equal)(self, other)
-
-    def __ne__(self, other: Any) -> Any:
-        return _operator(np.not_equal)(self, other)
-
-    def __hash__(self) -> int:
-        # A set or a dict of numbers would never find it: `t in {100, 200}` would be false in every pass.
-        caller = sys._getframe(1)
-        if self.origins and not caller.f_globals.get("__name__", "").startswith("numgraph."):
-            self._no_value()
-        if is_users_frame(caller) and self.dtype.kind in "biu" and looks_up(caller):
-            warn(
-                f"{self} is looked up in a set or a dict, where no number will ever match it, whatever "
-                "value it is given. To choose by a parameter, use `with g.switch(mode) as s:`."
-            )
-        return object.__hash__(self)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Term:
-        if method != "__call__" or keywords or ufunc.nout != 1 or not all(map(is_scalar, operands)):
-            raise TypeError(
-                f"np.{ufunc.__name__} takes an expression only with other scalars, and no keywords"
-            )
-        return apply(ufunc, operands)
-
-    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], keywords: Any) -> Any:
-        if keywords or not all(map(is_scalar, args)):
-            return NotImplemented
-        if function is np.where and len(args) == 3:
-            return where(*args)
-        if function is np.clip and len(args) == 3:
-            return apply(np.minimum, (apply(np.maximum, args[:2]), args[2]))
-        if function in (np.round, np.around):
-            self._no_value()
-        return getattr(self, function.__name__) if function in (np.real, np.imag) else NotImplemented
-
-    def astype(self, dtype: Any) -> Term:
-        """Convert as NumPy's `astype` does."""
-        dtype = check.element_type(dtype)
-        if dtype.kind not in "biufc" or self.dtype.kind not in "biufc":
-            raise TypeError(f"an expression of type {self.dtype} cannot be converted to {dtype}")
-        if self.dtype.kind == "c" and dtype.kind not in "bc":
-            raise TypeError(
-                f"converting a complex expression to {dtype} would drop a part; use .real or .imag"
-            )
-        return Term("cast", (self,), dtype)
-
-    @property
-    def real(self) -> Term:
-        return self._part("real") if self.dtype.kind == "c" else self
-
-    @property
-    def imag(self) -> Term:
-        return self._part("imag") if self.dtype.kind == "c" else constant(self.dtype.type(0), self.weak)
-
-    def _part(self, which: str) -> Term:
-        return Term(which, (self,), np.dtype(f"f{self.dtype.itemsize // 2}"), self.weak)
-
-    def _no_value(self, *_: Any, **__: Any) -> NoReturn:
-        raise NoValueError(
-            f"the expression {self} has a value only while the graph runs, so Python cannot use it now. "
-            "To branch on it use `with g.when(condition):`; to loop, `g.loop(n, until=...)`; to convert "
-            "it, `.astype(dtype)`; for math, min and max, NumPy's functions, such as np.minimum; and to "
-            f"index, an array of the graph's. {PRINTING}"
-            f"\n  at {user_line()}"
-        )
-
-    __bool__ = __int__ = __float__ = __complex__ = __index__ = __round__ = __array__ = _no_value
-
-    def __format__(self, spec: str) -> str:
-        if spec:
-            self._no_value()
-        if self.origins and is_users_frame(sys._getframe(1)) and self._is_open():
-            warn(f"{self} has a value only while the graph runs, so this text holds its name. {PRINTING}")
-        return str(self)
-
-    def _is_open(self) -> bool:
-        """Whether it belongs to a loop's first pass, or to no loop."""
-        return all(origin.scope is None or origin.scope.model is None for origin in self.origins)
-
-    def _text(self, depth: int) -> str:
-        if self.op == "const":
-            return str(self.data)
-        if self.op in ("param", "index", "element"):
-            return self.data if self.op == "param" else "t" if self.op == "index" else "<element>"
-        if self.op == "promote":
-            return self.args[0]._text(depth)
-        name = self.dtype.name if self.op == "cast" else self.op
-        return f"{name}({', '.join(arg._text(depth - 1) for arg in self.args) if depth else '...'})"
+    def _wrap(self, term: Term) -> Term:
+        return term
 
     def __repr__(self) -> str:
-        return self._text(4)
+        return _text(self, 4)
+
+
+def _text(term: Term, depth: int) -> str:
+    if term.op in ("const", "param"):
+        return str(term.data)
+    if term.op in ("index", "element"):
+        return "t" if term.op == "index" else "<element>"
+    if term.op == "promote":
+        return _text(term.args[0], depth)
+    name = term.dtype.name if term.op == "cast" else term.op
+    return f"{name}({', '.join(_text(arg, depth - 1) for arg in term.args) if depth else '...'})"
 
 
 class Parameter(Term):
-    """A named scalar that can change between runs. `Graph.param` makes it."""
+    """A named scalar that can change between runs. `graph_serial` says which graph declared it."""
 
-    def __init__(self, name: str, default: Any) -> None:
-        if isinstance(default, Term) or not is_scalar(default):
+    def __init__(self, name: str, default: Any, graph_serial: int | None = None) -> None:
+        if isinstance(default, Symbolic) or not is_scalar(default):
             raise TypeError(f"the default of parameter {name!r} must be a number, not {check.shown(default)}")
         first = as_expr(default)
         super().__init__("param", (), first.dtype, first.weak, name)
-        self.name, self.default = name, first.data
+        self.name, self.default, self.graph_serial = name, first.data, graph_serial
         self.params = {name: self}
 
 
 def is_scalar(value: Any) -> bool:
     if isinstance(value, np.generic | np.ndarray):
         return value.ndim == 0 and value.dtype.kind in "biufcmM" and value.dtype.char not in "gG"
-    return isinstance(value, Term | int | float | complex)
+    return isinstance(value, (Symbolic, int, float, complex))
 
 
 def constant(value: Any, weak: bool = False) -> Term:
@@ -257,8 +233,8 @@ def constant(value: Any, weak: bool = False) -> Term:
 
 
 def as_expr(value: Any, what: str = "the value") -> Term:
-    if isinstance(value, Term):
-        return value
+    if isinstance(value, Symbolic):
+        return value if isinstance(value, Term) else value._term  # noqa: SLF001
     if not is_scalar(value):
         raise TypeError(f"{what} must be a number or an expression, not {check.shown(value)}")
     if isinstance(value, np.generic | np.ndarray):
@@ -267,6 +243,12 @@ def as_expr(value: Any, what: str = "the value") -> Term:
         raise ValueError(f"{what} is {value}, which does not fit in 64 bits")
     number = np.array(value)[()]
     return constant(number, weak=number.dtype.kind != "u")
+
+
+def _part(value: Term, which: str) -> Term:
+    if value.dtype.kind == "c":
+        return Term(which, (value,), np.dtype(f"f{value.dtype.itemsize // 2}"), value.weak)
+    return value if which == "real" else constant(value.dtype.type(0), value.weak)
 
 
 def promote(value: Term, dtype: np.dtype) -> Term:

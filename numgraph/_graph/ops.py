@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -10,16 +11,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from numgraph._config import LaunchConfig
 from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.expr import Term
+from numgraph._graph.rotation import Rotation
 from numgraph._kernel.code import Code
 
 if TYPE_CHECKING:
-    from numgraph._graph.rotation import Rotation
+    # The type is recursive: a blueprint holds ops, and an `Embed` holds a blueprint.
+    from numgraph._graph.blueprint import Blueprint
 
 Rename = Callable[[ArrayRef], ArrayRef]
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    #: The name that users and saved files know it by. Code tells ops apart by their class.
     kind: ClassVar[str]
     #: The fields whose arrays are written.
     outputs: ClassVar[tuple[str, ...]] = ()
@@ -69,23 +73,38 @@ class Op:
         return dataclasses.replace(self, **changes)
 
 
+class Role(enum.StrEnum):
+    """How an argument reaches its kernel."""
+
+    ARRAY = "array"
+    #: The address of an array, with no shape.
+    RECORD = "record"
+    SCALAR = "scalar"
+    #: An address, or a struct that may hold one. There is no telling what the kernel touches through it.
+    POINTER = "pointer"
+    BYTES = "bytes"
+    #: A device array in a global or a closure, and any further one that shares its parameter.
+    CAPTURED = "captured"
+    ALIAS = "alias"
+
+
 class Argument(NamedTuple):
-    """One leaf of a kernel's arguments. `role` is "array", "record", "scalar", "pointer" or "bytes"."""
+    """One leaf of a kernel's arguments."""
 
     label: str
-    role: str
+    role: Role
+    #: An `ArrayRef`, a `Term` or bytes, as the role says.
     value: Any
     written: bool = False
 
 
-class Given:
-    """The kernel and the arguments as the user passed them, kept for partial updates."""
+class Given(NamedTuple):
+    """The kernel and the arguments as the user passed them, from which a partial update makes a new op."""
 
-    def __init__(self, kernel: Any = None, args: tuple[Any, ...] = ()) -> None:
-        self.kernel, self.args = kernel, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Given, ()
+    kernel: Any = None
+    args: tuple[Any, ...] = ()
+    #: The `id` of the kernel. It is all that a graph keeps of it once it is cut loose for a sweep.
+    kernel_id: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +122,7 @@ class Launch(Op):
 
     @property
     def barrier(self) -> bool:
-        return any(argument.role == "pointer" for argument in self.arguments)
+        return any(argument.role == Role.POINTER for argument in self.arguments)
 
     def parts(self) -> Iterator[tuple[str, Any, bool]]:
         yield "the kernel of a launch", self.code or self.given.kernel, False
@@ -234,8 +253,8 @@ class Join(Op):
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
     kind = "child"
-    #: A `Blueprint`: the child as it was when it was embedded.
-    child: Any
+    #: The child as it was when it was embedded.
+    child: Blueprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,6 +281,4 @@ class Loop(Op):
 
     @property
     def rotation(self) -> Rotation:
-        from numgraph._graph.rotation import Rotation
-
         return Rotation(self.rotating, self.cycles)

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.arrays import ArrayRef, StorageKind
 
 T = TypeVar("T", bound=Hashable)
 _CROWD = 32
@@ -26,7 +26,7 @@ def accesses(arrays: Iterable[tuple[ArrayRef, bool]], lifetime: bool = False) ->
     for array, written in arrays:
         storage = array.storage
         found.add(Access(storage.space, *array.span, written))
-        if storage.kind == "allocated":
+        if storage.kind == StorageKind.ALLOCATED:
             found.add(Access((storage, "lifetime"), 0, 1, lifetime))
     return found
 

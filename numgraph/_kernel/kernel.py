@@ -65,6 +65,10 @@ class Kernel:
         return f"<Kernel {self.name}({', '.join(map(str, self.signature))}) for {self.arch}>"
 
 
+def code_of(kernel: Kernel) -> Code:
+    return kernel._code  # noqa: SLF001
+
+
 class Linked:
     """The result of `ng.link`. It can be pickled, and can be an input of another link.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, Storage, host_view
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.blueprint import Body, arrays_in, walk
 from numgraph._measure.stepping import UNTIMED, node_times
 from numgraph._plan.steps import Call
@@ -38,18 +38,9 @@ def _copy_of(state: State) -> Body:
                     item.line,
                 )
     arrays = {array.key: array for array, _ in arrays_in(*body.items)}.values()
-    mirrors = Mirrors(arrays, ("host", "device"), "owned")
-    for mirror in mirrors.all:
-        mirror.storage.initial = np.zeros(mirror.storage.nbytes, np.uint8)
-    copies: dict[Storage, Storage] = {}
-    for array in arrays:
-        storage = array.storage
-        if storage.foreign and array.size:
-            stand_in = mirrors.rename(array)
-            assert stand_in.storage.initial is not None
-            host_view(array, stand_in.storage.initial.ctypes.data + stand_in.address)[...] = state.read(array)
-        elif storage.kind == "owned" and storage not in copies:
-            copies[storage] = Storage("owned", storage.nbytes, initial=state.read(all_bytes(storage)))
+    mirrors = Mirrors(arrays, copied=True)
+    owned = dict.fromkeys(array.storage for array in arrays if array.storage.kind == "owned")
+    copies = {s: Storage("owned", s.nbytes, initial=state.read(all_bytes(s))) for s in owned}
 
     def rename(array: ArrayRef) -> ArrayRef:
         return mirrors.rename(array.replace(storage=copies.get(array.storage, array.storage)))

@@ -63,11 +63,13 @@ class Emitter:
         self._scratch: dict[Any, ArrayRef] = {}
         self._touched: dict[Any, set[Access]] = {}
 
-    def scratch(self, shape: tuple[int, ...], dtype: np.dtype, purpose: Any = None) -> ArrayRef:
+    def scratch(
+        self, shape: tuple[int, ...], dtype: np.dtype, purpose: Any = None, padded: bool = False
+    ) -> ArrayRef:
         """Return working memory. All passes of a loop share what one node asks for with one `purpose`."""
         key = self.item.serial, shape, dtype, purpose
         if purpose is None or key not in self._scratch:
-            self._scratch[key] = new_array("scratch", shape, dtype)
+            self._scratch[key] = new_array("scratch", shape, dtype, padded=padded)
         return self._scratch[key]
 
     def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> None:

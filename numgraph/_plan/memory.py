@@ -116,9 +116,9 @@ def swap(out: Emitter, a: ArrayRef, b: ArrayRef) -> None:
         out.call(builtins.launch(builtins.swap, *_as_words(a, b)), specialize=False)
 
 
-def contiguous(out: Emitter, array: ArrayRef, purpose: object) -> ArrayRef:
+def contiguous(out: Emitter, array: ArrayRef, purpose: object, padded: bool = False) -> ArrayRef:
     """Return a C-contiguous copy of `array` in working memory."""
-    kept = out.scratch(array.shape, array.dtype, purpose)
+    kept = out.scratch(array.shape, array.dtype, purpose, padded)
     copy(out, kept, array)
     return kept
 
@@ -129,8 +129,12 @@ def launch(out: Emitter, op: ops.Launch) -> None:
     for n, argument in enumerate(arguments):
         array = argument.value
         if isinstance(array, ArrayRef) and array.size and array.address % array.dtype.alignment:
-            kept = contiguous(out, array.T, n).T if array.layout == "F" else contiguous(out, array, n)
-            kept.storage.padded, arguments[n] = True, argument._replace(value=kept)
+            kept = (
+                contiguous(out, array.T, n, True).T
+                if array.layout == "F"
+                else contiguous(out, array, n, True)
+            )
+            arguments[n] = argument._replace(value=kept)
             copies.append((array, kept, argument.written))
     out.call(op.replace(arguments=tuple(arguments)) if copies else op, out.settings.specialize)
     for array, kept, written in copies:

@@ -29,6 +29,11 @@ def is_jitted(value: Any) -> bool:
     return package_of(type(value)) in _COMPILERS and "py_func" in getattr(value, "__dict__", ())
 
 
+def declared_signatures(jitted: Any) -> tuple[Any, ...]:
+    """Return the signatures that its decorator was given. With none, it compiles for any types."""
+    return () if jitted._can_compile else tuple(jitted.overloads)  # noqa: SLF001
+
+
 def _has_kernels(members: Mapping[str, Any]) -> bool:
     return any(
         (type(value) is ModuleType and value.__name__ in ("numba.cuda", "numgraph"))

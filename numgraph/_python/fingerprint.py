@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgraph._python.authors import is_installed, is_jitted, is_users, package_of
-from numgraph._python.reach import PLAIN, Found, Walk, attributes_of, is_a, is_flat
+from numgraph._python.authors import declared_signatures, is_installed, is_jitted, is_users, package_of
+from numgraph._python.reach import GENERATORS, PLAIN, Found, Walk, attributes_of, is_a, is_flat
 from numgraph._python.source import bytecode_digest, digest, source_digest
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -140,8 +140,7 @@ def _description(value: Any) -> Any:
     if is_a(value, enum.Enum):
         return value._name_
     if is_jitted(value):
-        declared = () if value._can_compile else value.overloads
-        return bool(value.targetoptions.get("fastmath")), list(map(str, declared))
+        return bool(value.targetoptions.get("fastmath")), list(map(str, declared_signatures(value)))
     if _is_compilers(value):
         known = attributes_of(value)
         return [str(known[name]) for name in ("name", "_name", "sig", "width", "constant") if name in known]
@@ -180,7 +179,7 @@ class _Walk(Walk):
     def enter_library_object(self, found: Found) -> None:
         value = found.value
         # NumPy's own generator is seeded anew in each process, and every distribution of SciPy's holds it.
-        if _is_compilers(value) or is_a(value, *_WITHOUT_CONTENTS) or value is np.random.mtrand._rand:
+        if _is_compilers(value) or is_a(value, *_WITHOUT_CONTENTS) or value is GENERATORS["np.random"]:
             return
         try:
             parts = _contents(value)

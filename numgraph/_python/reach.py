@@ -12,6 +12,7 @@ import collections
 import enum
 import functools
 import inspect
+import random
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -35,6 +36,8 @@ from numgraph._python.names import Names, names_in
 
 PLAIN = frozenset([type(None), type(...), bool, int, float, complex, str, bytes, range])
 SEQUENCES = (list, tuple, collections.deque)
+#: The hidden generators whose methods these modules offer as functions.
+GENERATORS = {"np.random": np.random.mtrand._rand, "random": random._inst}  # noqa: SLF001
 _MOST_OBJECTS, _DEEPEST = 10**5, 200
 #: A container with more plain items than this is taken as one value.
 _LONG = 64

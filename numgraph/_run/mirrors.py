@@ -6,15 +6,18 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from numgraph._graph.arrays import ArrayRef, Storage
+import numpy as np
+
+from numgraph._driver.interop import read_bytes
+from numgraph._graph.arrays import FOREIGN, ArrayRef, Kind, Storage, StorageKind, bytes_at
 
 _ALIGNMENT = 16
 
 
 class Mirror(NamedTuple):
-    """The caller's bytes from `low` to `high`, held in `storage` from `offset` on."""
+    """The caller's bytes from `low` to `high`, held in `storage` from `offset` on, and so aligned alike."""
 
-    space: str
+    space: Kind
     low: int
     high: int
     storage: Storage
@@ -24,22 +27,38 @@ class Mirror(NamedTuple):
         return self.low % _ALIGNMENT
 
 
+def _contents(space: Kind, low: int, high: int, arrays: list[ArrayRef]) -> np.ndarray:
+    contents = np.zeros(high - low + low % _ALIGNMENT, np.uint8)
+    if space == StorageKind.HOST:
+        contents[low % _ALIGNMENT :] = bytes_at(low, high - low)
+    else:
+        owners = {id(a.storage.owner): a.storage.owner for a in arrays if a.storage.kind == space}
+        read_bytes(contents[low % _ALIGNMENT :], low, list(owners.values()))
+    return contents
+
+
 class Mirrors:
-    def __init__(self, arrays: Iterable[ArrayRef], spaces: tuple[str, ...], kind: str) -> None:
-        self._spaces = spaces
+    """Working memory for NumPy arrays, which a run fills and copies back.
+
+    With `copied`, device arrays get stand-ins too, and each is owned memory with the present contents.
+    """
+
+    def __init__(self, arrays: Iterable[ArrayRef], copied: bool = False) -> None:
+        self._spaces = FOREIGN if copied else (StorageKind.HOST,)
+        kind = StorageKind.OWNED if copied else StorageKind.SCRATCH
         self._empty = Storage(kind, 0)
-        merged: list[tuple[str, int, int]] = []
-        for space, low, high in sorted(
-            {(a.storage.kind, *a.span) for a in arrays if a.storage.kind in spaces and a.size}
-        ):
+        mirrored = [array for array in arrays if array.storage.kind in self._spaces]
+        merged: list[tuple[Kind, int, int]] = []
+        for space, low, high in sorted({(a.storage.kind, *a.span) for a in mirrored if a.size}):
             if merged and merged[-1][0] == space and low < merged[-1][2]:
                 _, low, earlier = merged.pop()
                 high = max(high, earlier)
             merged.append((space, low, high))
-        self.all = [
-            Mirror(space, low, high, Storage(kind, high - low + low % _ALIGNMENT, padded=True))
-            for space, low, high in merged
-        ]
+        self.all: list[Mirror] = []
+        for space, low, high in merged:
+            initial = _contents(space, low, high, mirrored) if copied else None
+            storage = Storage(kind, high - low + low % _ALIGNMENT, initial=initial, padded=True)
+            self.all.append(Mirror(space, low, high, storage))
         self._starts = [mirror[:2] for mirror in self.all]
 
     def rename(self, array: ArrayRef) -> ArrayRef:

@@ -8,7 +8,7 @@ import numpy as np
 
 from numgraph._driver import reentry
 from numgraph._errors import GraphError, warn
-from numgraph._graph.arrays import ArrayRef, Storage, bytes_at, host_buffer, host_view
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, bytes_at, host_buffer, host_view
 from numgraph._graph.blueprint import Blueprint, arrays_in
 from numgraph._graph.random import STATE, leads_to
 from numgraph._optimize.pipeline import lower
@@ -41,11 +41,11 @@ class State:
         for array, written in arrays_in(*blueprint.body.items):
             if array.storage.foreign:
                 used[array.key] = array, written or used.get(array.key, (array, False))[1]
-        on_device = [array for array, _ in used.values() if array.storage.kind == "device"]
+        on_device = [array for array, _ in used.values() if array.storage.kind == StorageKind.DEVICE]
         for array in on_device:
             if array.size:
                 self.device.check_reach(array.address, str(array))
-        mirrors = Mirrors((array for array, _ in used.values()), ("host",), "scratch")
+        mirrors = Mirrors(array for array, _ in used.values())
         program = lower(blueprint.body, self.settings, self.device.limits, mirrors.rename)
         if self.running and (self._copied_back or self.machine.program.sites or len(self._retired) > 64):
             self._finish()
@@ -63,7 +63,7 @@ class State:
             array
             for array, written in used.values()
             if written
-            and array.storage.kind == "host"
+            and array.storage.kind == StorageKind.HOST
             and array.size
             and mirrors.rename(array).storage in placed
         ]
@@ -131,7 +131,7 @@ class State:
     def locate(self, array: ArrayRef) -> tuple[int, Any]:
         """Return an array's address on the device, and what keeps it alive."""
         storage = array.storage
-        if storage.kind == "device":
+        if storage.kind == StorageKind.DEVICE:
             if array.size:
                 self.device.check_reach(array.address, str(array))
             self.machine.stream.follow([storage.owner])
@@ -147,13 +147,13 @@ class State:
         return contents
 
     def read(self, array: ArrayRef) -> np.ndarray:
-        if array.storage.kind == "host":
+        if array.storage.kind == StorageKind.HOST:
             return host_view(array, array.address).copy()
         contents = self._download(array, self.locate(array)[0])
         return contents if array.layout != "A" else contents.copy()
 
     def write(self, array: ArrayRef, data: np.ndarray) -> None:
-        if array.storage.kind == "host":
+        if array.storage.kind == StorageKind.HOST:
             host_view(array, array.address)[...] = data
             return
         if array.storage.seeding is not None:
@@ -179,7 +179,7 @@ class State:
         current: dict[int, Storage] = {}
         for storage, memory in list(self.machine.owned.items()):
             # After an update from another graph, that graph's first contents count.
-            if memory.address not in current or storage.graph in self.blueprint.graphs:
+            if memory.address not in current or storage.graph_serial in self.blueprint.graph_serials:
                 current[memory.address] = storage
         for storage in current.values():
             self.machine.initialize(storage, self.machine.owned[storage], self.values)

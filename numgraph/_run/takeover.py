@@ -8,8 +8,8 @@ from typing import Any
 
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import Storage
-from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, bodies_of, map_items
+from numgraph._graph.arrays import Storage, StorageKind
+from numgraph._graph.blueprint import Blueprint, Body, Item, bodies_of, map_items
 
 
 def _pairs(old: Body, new: Body) -> Iterator[tuple[Item, Item]]:
@@ -42,20 +42,21 @@ def carry_over(old: Blueprint, new: Blueprint) -> Blueprint:
 
 
 def _identities(blueprint: Blueprint) -> dict[Any, Storage]:
-    arrays = [*blueprint.named.values(), *(array for array, _ in arrays_in(*blueprint.body.items))]
     return {
-        storage.name or (blueprint.graphs.index(storage.graph), storage.ordinal): storage
-        for storage in (array.storage for array in arrays)
-        if storage.kind == "owned" and storage.graph in blueprint.graphs
+        storage.name or (blueprint.graph_serials.index(storage.graph_serial), storage.ordinal): storage
+        for storage in (array.storage for array in blueprint.arrays())
+        if storage.kind == StorageKind.OWNED and storage.graph_serial in blueprint.graph_serials
     }
 
 
-def heirs(old: Blueprint, new: Blueprint) -> dict[Storage, Storage]:
+def matching_storages(old: Blueprint, new: Blueprint) -> dict[Storage, Storage]:
     """Map each array of another graph to the one whose state it takes: by name, or order of making."""
     before, found = _identities(old), {}
     for identity, storage in _identities(new).items():
         earlier = before.get(identity)
-        if earlier is not None and storage.graph not in old.graphs and earlier.graph not in new.graphs:
+        if earlier is None or earlier.graph_serial in new.graph_serials:
+            continue
+        if storage.graph_serial not in old.graph_serials:
             if earlier.layout != storage.layout:
                 raise refusal(
                     f"{storage.whole} cannot take over the state of {earlier.whole}. "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._graph.expr import Parameter, Term, is_scalar
+from numgraph._graph.expr import Parameter, Symbolic, is_scalar
 from numgraph._trace.make import converted
 
 
@@ -21,7 +21,7 @@ def read_values(params: Mapping[str, Parameter], given: Mapping[str, Any]) -> di
     for name, value in given.items():
         if name not in params:
             raise TypeError(check.unknown("parameter", name, params))
-        if isinstance(value, Term) or not is_scalar(value):
+        if isinstance(value, Symbolic) or not is_scalar(value):
             raise TypeError(f"parameter {name!r} must be a number, not {check.shown(value)}")
         values[name] = converted(value, params[name].dtype, f"parameter {name!r}").reshape(1).copy()
     return values

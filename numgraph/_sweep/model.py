@@ -6,16 +6,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from numgraph import _checks as check
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, bytes_at
+from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, map_items, walk
 from numgraph._graph.expr import Parameter, Term
 from numgraph._run.mirrors import Mirrors
-from numgraph._trace.builder import Builder as Graph
+from numgraph._trace.handles import draft_of
 
 
 class Model(NamedTuple):
@@ -37,7 +34,7 @@ class Model(NamedTuple):
 def _refuse_shared_writes(item: Item) -> None:
     """Refuse memory that every point would write, since a sweep cannot give each its own."""
     for argument in item.op.arguments if isinstance(item.op, ops.Launch) else ():
-        if argument.written and argument.role in ("captured", "pointer"):
+        if argument.written and argument.role in (ops.Role.CAPTURED, ops.Role.POINTER):
             raise refusal(
                 f"{argument.label} may be written, so the points of a sweep would share it and the "
                 "caller's memory would change. Pass it to the kernel as an array.",
@@ -49,29 +46,22 @@ def _without_references(item: Item) -> Item:
     op = item.op
     if isinstance(op, ops.Embed):
         op = ops.Embed(Blueprint(op.child.body, {}, {}, ()))
-    elif isinstance(op, ops.Launch) and op.code is not None and op.code.captured:
-        op = op.replace(code=dataclasses.replace(op.code, captured=((),) * len(op.code.captured)))
+    elif isinstance(op, ops.Fill):
+        op = op.replace(given=ops.Given())
+    elif isinstance(op, ops.Launch):
+        # A cuda.core kernel has no code, so the launch needs the kernel itself.
+        op = op.replace(given=op.given._replace(kernel=None if op.code else op.given.kernel, args=()))
+        if op.code is not None and op.code.captured:
+            op = op.replace(code=dataclasses.replace(op.code, captured=((),) * len(op.code.captured)))
     return item._replace(op=op)
 
 
-def detach(graph: Graph) -> Model:
+def detach(graph: object) -> Model:
     """Freeze `graph`, reading the arrays that are bound to it once, now."""
-    if not isinstance(graph, Graph):
-        raise TypeError(f"the model function must return an ng.Graph, not {check.shown(graph)}")
-    blueprint = graph._blueprint()
+    blueprint = draft_of(graph, "the model function must return an ng.Graph").blueprint()
     blueprint.check_complete()
     for item in walk(*blueprint.body.items):
         _refuse_shared_writes(item)
-    arrays = [*blueprint.named.values(), *(array for array, _ in arrays_in(*blueprint.body.items))]
-    mirrors = Mirrors(arrays, ("host", "device"), "owned")
-    for mirror in mirrors.all:
-        contents = mirror.storage.initial = np.zeros(mirror.storage.nbytes, np.uint8)
-        if mirror.space == "host":
-            contents[mirror.offset :] = bytes_at(mirror.low, mirror.high - mirror.low)
-        else:
-            from numgraph._driver.interop import read_bytes
-
-            owners = {id(a.storage.owner): a.storage.owner for a in arrays if a.storage.kind == "device"}
-            read_bytes(contents[mirror.offset :], mirror.low, list(owners.values()))
+    mirrors = Mirrors(blueprint.arrays(), copied=True)
     body = map_items(blueprint.body, _without_references)
     return Model(body, blueprint.params, blueprint.named).map(mirrors.rename)

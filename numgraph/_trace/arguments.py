@@ -15,11 +15,13 @@ from numgraph import _checks as check
 from numgraph._config import LaunchConfig, fixed
 from numgraph._errors import CompileError, refusal
 from numgraph._frontends.numba import extensions, typesystem
-from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.arrays import ArrayRef, StorageKind
 from numgraph._graph.expr import Term, as_expr, constant, is_scalar
-from numgraph._graph.ops import Argument, Given, Launch
+from numgraph._graph.ops import Argument, Given, Launch, Role
 from numgraph._kernel.code import Code, argument_names, build_code
-from numgraph._kernel.kernel import Kernel
+from numgraph._kernel.kernel import Kernel, code_of
+from numgraph._trace.arrays import Array
+from numgraph._trace.expressions import Expr
 from numgraph._trace.foreign import as_array, require_array
 
 #: No address of a device is below this, and few counts are above it.
@@ -29,8 +31,8 @@ _ONLY_AS_ARGUMENT = (
     "so a kernel cannot take it from a global or a closure. Pass it as an argument, in a launch inside "
     "`with g:` or through g.launch."
 )
-typesystem.explain_untyped(ArrayRef, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
-typesystem.explain_untyped(Term, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
+typesystem.explain_untyped(Array, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
+typesystem.explain_untyped(Expr, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
 
 
 def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
@@ -38,7 +40,7 @@ def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
         return _make_launch(kernel, config, args, records=True)
     except CompileError as error:
         # An array of records with no dimensions stands for its one record, unless the kernel indexes it.
-        if any(type(arg) in (np.ndarray, ArrayRef) and _is_record(arg) for arg in args):
+        if any(type(arg) in (np.ndarray, Array, ArrayRef) and _is_record(arg) for arg in args):
             with suppress(CompileError):
                 return _make_launch(kernel, config, args, records=False)
         raise error
@@ -49,13 +51,13 @@ def _make_launch(kernel: Any, config: Any, args: Any, records: bool) -> Launch:
         raise TypeError(f"config must be an ng.LaunchConfig(grid, block), not {check.shown(config)}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {check.shown(args)}")
-    given = Given(kernel, tuple(args))
+    given = Given(kernel, tuple(args), id(kernel))
     if type(kernel).__name__ == "Kernel" and type(kernel).__module__.startswith("cuda.core"):
         return Launch(None, config, tuple(_core_arguments(kernel, args)), given)
 
     source = None if isinstance(kernel, Kernel) else typesystem.source_of(kernel)
     name = source.func.__name__ if source else kernel.name
-    names = argument_names(source, len(args)) if source else kernel._code.argument_names
+    names = argument_names(source, len(args)) if source else code_of(kernel).argument_names
     if len(names) != len(args):
         raise TypeError(
             f"kernel {name!r} takes {len(names)} arguments ({', '.join(names)}), but {len(args)} were given"
@@ -63,7 +65,7 @@ def _make_launch(kernel: Any, config: Any, args: Any, records: bool) -> Launch:
     labels = [f"argument {n} ({argument!r}) of kernel {name!r}" for n, argument in enumerate(names, 1)]
     values = [_normalized(value, label) for value, label in zip(args, labels)]
     if source is None:
-        code, signature = kernel._code, kernel.signature
+        code, signature = code_of(kernel), kernel.signature
     else:
         signature = _signature(source, tuple(_type_of(value, records) for value in values))
     leaves = [leaf for triple in zip(labels, signature, values) for leaf in _leaves(*triple)]
@@ -87,7 +89,7 @@ def _rebuilt(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
 
 
 def _normalized(value: Any, label: str) -> Any:
-    """Turn arrays into `Array`s, through tuples, and refuse what no kernel can take."""
+    """Turn arrays into `ArrayRef`s, through tuples, and refuse what no kernel can take."""
     if type(value) in (int, float):
         return as_expr(value, label)
     value = typesystem.unwrap_hint(value)[0]
@@ -138,11 +140,11 @@ def _leaves(label: str, expected: Any, value: Any) -> Iterator[Argument]:
         yield from _leaves(label, expected.dtype, _normalized(value.value, label))
     elif role in ("array", "record") and isinstance(value, ArrayRef) and _fits(value, expected, role):
         _check_alignment(label, value)
-        yield Argument(label, role, value)
+        yield Argument(label, Role(role), value)
     elif role == "pointer" and isinstance(value, Term) and value.dtype.kind in "iu":
-        yield Argument(label, role, _converted(value, np.dtype(np.uint64)))
+        yield Argument(label, Role.POINTER, _converted(value, np.dtype(np.uint64)))
     elif role in ("scalar", "enum") and (scalar := _scalar(value, typesystem.dtype_of(expected))) is not None:
-        yield Argument(label, "scalar", scalar)
+        yield Argument(label, Role.SCALAR, scalar)
     else:
         raise TypeError(f"{label} must be {expected}, but it is {_type_of(value)}")
 
@@ -164,7 +166,7 @@ def _fits(array: ArrayRef, expected: Any, role: str) -> bool:
 def _check_alignment(label: str, array: ArrayRef) -> None:
     """NumPy memory is copied anyway, so there only the distances between elements matter."""
     steps = [stride for size, stride in zip(array.shape, array.strides) if size > 1]
-    start = 0 if array.storage.kind == "host" else array.address
+    start = 0 if array.storage.kind == StorageKind.HOST else array.address
     if array.size and math.gcd(start, *steps, *(p.stride for p in array.picks)) % array.dtype.alignment:
         raise ValueError(
             f"{label} is not aligned for {array.dtype}; pass a copy, or if it is a field of a record, make "
@@ -205,17 +207,17 @@ def _with_access(code: Code, leaves: list[Argument]) -> Iterator[Argument]:
     position = 0
     for leaf in leaves:
         # Numba flattens an array to meminfo, parent, size, itemsize, data, shape and strides.
-        written = position + (4 if leaf.role == "array" else 0) in code.written
+        written = position + (4 if leaf.role == Role.ARRAY else 0) in code.written
         if written and isinstance(leaf.value, ArrayRef) and not leaf.value.storage.writable:
             raise ValueError(f"{leaf.label} is read-only, but the kernel may write it")
         yield leaf._replace(written=written)
-        is_complex = leaf.role == "scalar" and leaf.value.dtype.kind == "c"
-        position += 5 + 2 * leaf.value.ndim if leaf.role == "array" else 1 + is_complex
+        is_complex = leaf.role == Role.SCALAR and leaf.value.dtype.kind == "c"
+        position += 5 + 2 * leaf.value.ndim if leaf.role == Role.ARRAY else 1 + is_complex
     assert position == len(code.parameters), "the arguments do not match Numba's prototype"
     label = f"a device array in a global or closure of kernel {code.name!r}"
     for position, group in enumerate(code.captured, len(code.parameters)):
         for n, array in enumerate(group):
-            role = "alias" if n else "captured"
+            role = Role.ALIAS if n else Role.CAPTURED
             yield Argument(label, role, require_array(array, label), position in code.written)
 
 
@@ -244,18 +246,18 @@ def _core_arguments(kernel: Any, args: Any) -> Iterator[Argument]:
 def _core_argument(label: str, value: Any) -> Argument:
     if isinstance(value, ctypes.c_void_p) or type(value).__name__ == "Buffer":
         address = (value.value or 0) if isinstance(value, ctypes.c_void_p) else int(value.handle)
-        return Argument(label, "pointer", constant(np.uint64(address)), True)
+        return Argument(label, Role.POINTER, constant(np.uint64(address)), True)
     if isinstance(value, np.void | ctypes.Structure | ctypes._SimpleCData):
         # A struct can hide a pointer.
-        role = "bytes" if isinstance(value, ctypes._SimpleCData) else "pointer"
+        role = Role.BYTES if isinstance(value, ctypes._SimpleCData) else Role.POINTER
         return Argument(label, role, value.tobytes() if isinstance(value, np.void) else bytes(value), True)
     value = _normalized(value, label)
     if isinstance(value, ArrayRef) and not value.picks:
-        return Argument(label, "record", value, value.storage.writable)
+        return Argument(label, Role.RECORD, value, value.storage.writable)
     if not isinstance(value, Term | ArrayRef):
         raise TypeError(f"{label} must be an array, a number or a struct, not {check.shown(value)}")
     if isinstance(value, ArrayRef) or not value.on_host:
         raise refusal(f"{label} cannot depend on a loop index or an element; pass it in an array")
     first = value.data if value.op == "const" else getattr(value, "default", 0)
     is_address = value.dtype.kind in "iu" and first >= _LOWEST_ADDRESS
-    return Argument(label, "pointer" if is_address else "scalar", value, is_address)
+    return Argument(label, Role.POINTER if is_address else Role.SCALAR, value, is_address)

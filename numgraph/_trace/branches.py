@@ -10,73 +10,73 @@ from typing import Any
 from numgraph import _checks as check
 from numgraph._errors import raised, refusal, user_frame
 from numgraph._trace import bytecode, doubts, frames, watch
-from numgraph._trace.loops import Container
+from numgraph._trace.draft import DraftNode
+from numgraph._trace.nodes import Node
 from numgraph._trace.reachable import Block, Reachable
 
 
 @contextmanager
-def _arm(node: Container, case: int | None, frame: FrameType) -> Iterator[None]:
+def _arm(node: DraftNode, case: int | None, frame: FrameType) -> Iterator[None]:
     """Collect one body. If it fails, the node is left without it."""
-    graph, watched = node._graph, frames.frames_from(frame)
+    draft, watched = node.draft, frames.frames_from(frame)
     # In a loop's later passes, the body's own variables already hold values from the pass before.
-    reachable = Reachable(Block(watched)) if node._twin is None else None
+    reachable = Reachable(Block(watched)) if node.original is None else None
     before = None if reachable is None else frames.Variables(watched, reachable.sight.ids)
-    scope, errors = node._open(case), raised.count
+    scope, errors = node.open(case), raised.count
     # A loop's first pass may set things up with CuPy or PyTorch, and its second sees to the branches in it.
-    in_loop = any(outer.owner and outer.owner.kind == "loop" for outer in scope.chain())
     try:
         with watch.body(
-            node._line, not in_loop and reachable is not None and reachable.sight.has_array_library
+            node.line, not scope.in_loop() and reachable is not None and reachable.sight.has_array_library
         ):
             yield
-        graph._check_sound()
-        if graph._scope is not scope:
-            raise refusal("a loop inside this branch was left open", node._line)
+        draft.check_sound()
+        if draft.scope is not scope:
+            raise refusal("a loop inside this branch was left open", node.line)
         if any(map(bytecode.skips_work, watched)):
             raise refusal(
                 "the branch is left by continue, break or return, but Python then skips what follows whether "
                 "or not the device takes the branch. Put what follows in `with g.otherwise():`; to end a "
                 "loop, use g.loop(n, until=lambda: ...).",
-                node._line,
+                node.line,
             )
         if reachable is not None and before is not None:
             _check_unchanged(node, before, frames.Variables(watched, reachable.sight.ids), watched[-1])
             after = Reachable(reachable.body)
-            doubts.check_branch(reachable, after, watched[-1], node._holds_value_of, node._line)
-        node._scopes.append(scope)
+            doubts.check_branch(reachable, after, watched[-1], node.holds_value_of, node.line)
+        node.bodies.append(scope)
     except BaseException as error:
-        node._note_interruption(scope, errors)
+        node.note_interruption(scope, errors)
         for inner in scope.nodes:
-            inner._retire()
+            inner.retire()
         watch.explain(error)
         raise
     finally:
-        graph._scope = node._scope
-        graph._version += 1
+        draft.scope = node.scope
+        draft.version += 1
 
 
 def _check_unchanged(
-    node: Container, before: frames.Variables, after: frames.Variables, frame: FrameType
+    node: DraftNode, before: frames.Variables, after: frames.Variables, frame: FrameType
 ) -> None:
     for path, _, new in frames.rebound(before, after, frame):
-        if not node._holds_value_of(new.value):
+        if not node.holds_value_of(new.value):
             fix = "Keep it in a one-element array" if new.array is None else "Exchange contents with g.swap"
             fix = "Launch inside the branch" if path in after.code else fix
             raise refusal(
                 f"`{path}` is set inside a branch, but Python sets it whether or not the device takes the "
                 f"branch. {fix}, or give the variable inside the branch a name of its own.",
-                node._line,
+                node.line,
             )
 
 
-class WhenNode(Container):
+class WhenNode(Node):
     """The node of `Graph.when` and `Graph.otherwise`. Enter it to write the body."""
 
-    _entered: tuple[Container, AbstractContextManager[None]]
+    _entered: tuple[DraftNode, AbstractContextManager[None]]
 
     def __enter__(self) -> WhenNode:
-        node = self._begin()
-        self._entered = node, _arm(node, None if node._scopes else 1, user_frame())
+        node = self._node.begin()
+        self._entered = node, _arm(node, None if node.bodies else 1, user_frame())
         self._entered[1].__enter__()
         return self
 
@@ -85,27 +85,27 @@ class WhenNode(Container):
         try:
             arm.__exit__(*exception)
         finally:
-            if not node._scopes:
-                node._abandon()
+            if not node.bodies:
+                node.abandon()
 
 
-class SwitchNode(Container):
+class SwitchNode(Node):
     """The node of `Graph.switch`. Enter it, and then each of its cases."""
 
-    _entered: Container | None = None
+    _entered: DraftNode | None = None
 
     def __enter__(self) -> SwitchNode:
-        node = self._entered = self._begin()
-        self._graph._between_cases.append(node._scope)
+        node = self._entered = self._node.begin()
+        node.draft.between_cases.append(node.scope)
         return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:
         node, self._entered = self._entered, None
         assert node is not None
-        self._graph._between_cases.pop()
-        node._pending = None
+        node.draft.between_cases.pop()
+        node.pending = None
         if kind is not None:
-            node._abandon()
+            node.abandon()
 
     def case(self, value: int) -> AbstractContextManager[None]:
         """Begin the body that runs when the selector equals `value`."""
@@ -119,8 +119,8 @@ class SwitchNode(Container):
 
     def _case(self, value: int | None) -> AbstractContextManager[None]:
         node = self._entered
-        if node is None or self._graph._scope is not node._scope:
+        if node is None or node.draft.scope is not node.scope:
             raise refusal("a case must be written directly inside its `with g.switch(...)` block")
-        if any(scope.case == value for scope in node._scopes):
+        if any(scope.case == value for scope in node.bodies):
             raise refusal(f"this switch already has {'a default' if value is None else f'case {value}'}")
         return _arm(node, value, user_frame())

@@ -18,12 +18,13 @@ from typing import Any
 
 from numgraph._errors import Line, refusal, warn
 from numgraph._graph.arrays import ArrayRef, overlap
-from numgraph._graph.expr import BOOL, Parameter, Term
+from numgraph._graph.expr import BOOL, COMPARISONS, Parameter, Term
 from numgraph._graph.rotation import Rotation
 from numgraph._python.authors import is_users_frame
 from numgraph._python.names import names_in
 from numgraph._python.reach import is_a
 from numgraph._trace import bytecode, frames
+from numgraph._trace.expressions import Expr
 from numgraph._trace.reachable import Reachable, walk_from
 
 _CLOCKS = re.compile(r"(time|perf_counter|monotonic|process_time|clock_gettime)(_ns)?|now|utcnow|today")
@@ -71,6 +72,33 @@ def check_until(until: Callable[[], Any], result: Term, clock: bool, line: Line)
             "the device, compare an element, as in err[0] < tol. For a flag, use a parameter.",
             line,
         )
+
+
+def check_condition(value: Term, loop: Line | None = None) -> None:
+    """In a graph that writes NumPy arrays, refuse a condition that NumPy has already decided."""
+    if _decided_by_numpy(value, against_parameters=loop is not None):
+        raise refusal(
+            "NumPy has computed this condition now, before the nodes that write NumPy arrays have run. "
+            "To test an element of one, index it through the graph: g.bind(array)[0]. If the condition "
+            "is meant to be fixed, write bool(condition).",
+            loop,
+        )
+
+
+def _decided_by_numpy(value: Term, against_parameters: bool) -> bool:
+    """Whether a NumPy scalar, such as `array[0] < limit` gives, is the condition or one of its terms."""
+    if value.op == "const":
+        return not value.weak
+    if value.op in ("bitwise_and", "bitwise_or") and value.dtype == BOOL:
+        return any(_decided_by_numpy(arg, against_parameters) for arg in value.args)
+    # With a NumPy scalar on its left and a parameter on its right, a comparison arrives as a ufunc.
+    return (
+        against_parameters
+        and value.op in COMPARISONS
+        and value.on_host
+        and value.data is None
+        and value.args[0].op == "const"
+    )
 
 
 def stateful_holder(*iterators: Any) -> str | None:
@@ -177,7 +205,7 @@ def _matters(before: Reachable, after: Reachable, path: str, frame: FrameType) -
         return True
     # A kernel, an array or a property that is made on first use is the same whichever way the branch goes.
     made = inspect.getattr_static(type(new.owner), str(new.key), None)
-    return is_a(new.value, numbers.Number, Term) and not is_a(made, functools.cached_property)
+    return is_a(new.value, numbers.Number, Expr) and not is_a(made, functools.cached_property)
 
 
 def check_branch(before: Reachable, after: Reachable, frame: FrameType, is_own: Any, line: Line) -> None:
@@ -203,7 +231,7 @@ def check_flags(params: Iterable[Parameter], used: Callable[[], set[str]], frame
     names = flags | {
         found.key or found.path
         for found in walk.found
-        if is_a(found.value, Term) and found.value.dtype == BOOL
+        if is_a(found.value, Expr) and found.value.dtype == BOOL
     }
     codes = [frame.f_code, *(function.__code__ for function in walk.functions)]
     tests = collections.ChainMap(*map(bytecode.identity_tests, codes))

@@ -13,9 +13,10 @@ from numgraph._driver.exchange import Exported, device_interface, is_tensor
 from numgraph._driver.interop import read_bytes
 from numgraph._errors import refusal
 from numgraph._frontends.numba.typesystem import device_strides
-from numgraph._graph.arrays import ArrayRef, Storage, c_strides, host_buffer, host_view
-from numgraph._graph.expr import Term
-from numgraph._trace.current import current_graph
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, c_strides, host_buffer, host_view
+from numgraph._graph.expr import Symbolic
+from numgraph._trace.arrays import Array, unwrap
+from numgraph._trace.current import recording
 
 _DLPACK_CPU = 1
 _MASKED = "a masked array cannot be used on a device, which would ignore its mask"
@@ -35,7 +36,7 @@ def _through_dlpack(value: Any) -> Any:
 
 
 def _wrap(
-    kind: str, owner: Any, address: int, shape: Any, strides: Any, dtype: Any, writable: bool
+    kind: StorageKind, owner: Any, address: int, shape: Any, strides: Any, dtype: Any, writable: bool
 ) -> ArrayRef:
     dtype = check.element_type(dtype, "the array's dtype")
     shape = tuple(map(int, shape))
@@ -45,6 +46,8 @@ def _wrap(
 
 def as_array(value: Any) -> ArrayRef | None:
     """View any library's array in place, or return `None` if `value` is not one."""
+    if isinstance(value, Array):
+        return unwrap(value)
     if isinstance(value, ArrayRef):
         return value
     if is_tensor(value) and (value.is_conj() or value.is_neg()):
@@ -64,7 +67,7 @@ def as_array(value: Any) -> ArrayRef | None:
         dtype = known if isinstance(known, np.dtype) else interface["typestr"]
         address, readonly = interface["data"]
         return _wrap(
-            "device",
+            StorageKind.DEVICE,
             value,
             address,
             interface["shape"],
@@ -80,7 +83,13 @@ def as_array(value: Any) -> ArrayRef | None:
         data = np.asarray(value)
         # A view of its own keeps NumPy from resizing the memory in place.
         return _wrap(
-            "host", data.view(), data.ctypes.data, data.shape, data.strides, data.dtype, data.flags.writeable
+            StorageKind.HOST,
+            data.view(),
+            data.ctypes.data,
+            data.shape,
+            data.strides,
+            data.dtype,
+            data.flags.writeable,
         )
     return None
 
@@ -88,14 +97,13 @@ def as_array(value: Any) -> ArrayRef | None:
 def require_array(value: Any, what: str) -> ArrayRef:
     array = as_array(value)
     if array is None:
-        hint = "; for one element as an array, write a[i, ...]" * isinstance(value, Term)
+        hint = "; for one element as an array, write a[i, ...]" * isinstance(value, Symbolic)
         raise TypeError(f"{what} must be an array, not {check.shown(value)}{hint}")
     return array
 
 
 def _download(array: ArrayRef) -> np.ndarray:
-    graph = current_graph()
-    if graph is not None and graph._uses(array, written_only=True):
+    if recording.builders and recording.builders[-1].uses(array, written_only=True):
         raise refusal(f"{array} would be read now, before the nodes that write it have run; use g.copy")
     data, contents = host_buffer(array)
     read_bytes(data, array.span[0], [array.storage.owner])
@@ -104,10 +112,10 @@ def _download(array: ArrayRef) -> np.ndarray:
 
 def host_copy(value: Any, what: str) -> np.ndarray:
     """Return the present contents of any library's array, or of nested lists, as a NumPy array."""
-    if isinstance(value, ArrayRef):
+    if isinstance(value, Array | ArrayRef):
         raise TypeError(f"{what} must have contents now, but {value} has them only in a run; use g.copy")
     array = as_array(value.resolve_conj().resolve_neg() if is_tensor(value) else value)
-    if array is not None and array.storage.kind == "device":
+    if array is not None and array.storage.kind == StorageKind.DEVICE:
         return _download(array)
     if array is not None:
         return host_view(array, array.address, array.storage.owner)

@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numgraph._config import LaunchConfig
-from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.expr import Term
+from numgraph._graph.arrays import ArrayRef, StorageKind
+from numgraph._graph.expr import as_expr
 from numgraph._kernel.kernel import Kernel
 from numgraph._python.authors import is_users
 from numgraph._python.reach import locals_of
 from numgraph._trace import bytecode
+from numgraph._trace.arrays import Array
+from numgraph._trace.expressions import Expr
 from numgraph._trace.foreign import as_array, checksum
 
 _DEPTH = 3
@@ -73,8 +75,8 @@ class Variables:
         return len(container) > (_MOST_ITEMS if id(container) in self._reached else _MOST_IDLE_ITEMS)
 
     def _visit(self, path: str, value: Any, depth: int, code: CodeType, solver: bool = False) -> None:
-        if isinstance(value, Term):
-            self.values[path] = Held(value, value.key)
+        if isinstance(value, Expr):
+            self.values[path] = Held(value, as_expr(value).key)
         elif isinstance(value, _PLAIN):
             self.values[path] = Held(value, repr(value))
         elif (array := array_or_none(value)) is not None:
@@ -92,7 +94,7 @@ class Variables:
 
 def contents_of(array: ArrayRef) -> int | None:
     """Return the checksum of a NumPy array that is small enough."""
-    small = array.storage.kind == "host" and array.nbytes <= _MOST_BYTES
+    small = array.storage.kind == StorageKind.HOST and array.nbytes <= _MOST_BYTES
     return checksum(array.storage.owner) if small else None
 
 
@@ -132,7 +134,7 @@ def is_array(value: Any) -> bool:
     # Asking the class keeps an object with __getattr__, such as a lazy proxy, from running code.
     cls = type(value)
     return (
-        issubclass(cls, ArrayRef | np.ndarray)
+        issubclass(cls, Array | np.ndarray)
         or hasattr(cls, "__cuda_array_interface__")
         or hasattr(cls, "__dlpack__")
     )

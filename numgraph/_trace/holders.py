@@ -6,19 +6,15 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType, FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numgraph._graph.arrays import ArrayRef, Storage, overlap
-from numgraph._graph.blueprint import arrays_in
+from numgraph._graph.blueprint import Body, arrays_in
 from numgraph._graph.spans import SpanIndex
 from numgraph._python.names import names_in
 from numgraph._python.reach import Found, attributes_of, is_a
 from numgraph._trace.frames import array_or_none, is_array
 from numgraph._trace.reachable import walk_from
-
-if TYPE_CHECKING:
-    from numgraph._api.graph import Graph
-
 
 #: The arrays that any graph has been seen to bind.
 _bound: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -91,12 +87,10 @@ def _holder(found: Found, parents: dict[int, Found], array: ArrayRef, script: An
 
 
 class Holders:
-    def __init__(self, graph: Graph, frame: FrameType) -> None:
-        """Search what `frame` can reach for the arrays that `graph` has bound."""
+    def __init__(self, body: Body, frame: FrameType) -> None:
+        """Search what `frame` can reach for the arrays that `body` has bound."""
         bound: SpanIndex[ArrayRef] = SpanIndex()
-        used = {
-            array.key: array for array, _ in arrays_in(*graph._top.freeze().items) if array.storage.foreign
-        }
+        used = {array.key: array for array, _ in arrays_in(*body.items) if array.storage.foreign}
         for array in used.values():
             bound.add(array, array)
         walk = walk_from([frame], names_in(frame.f_code))

@@ -38,7 +38,7 @@ def _without_waits(cupy: Any, torch: Any) -> Patches:
         owners = {next(base for base in cls.__mro__ if "synchronize" in vars(base)) for cls in streams}
         waits += [(owner, "synchronize") for owner in owners] + [(cupy.cuda.runtime, "deviceSynchronize")]
     if torch is not None:
-        waits += [(torch._C, "_cuda_synchronize"), (torch.cuda.Stream, "synchronize")]
+        waits += [(torch._C, "_cuda_synchronize"), (torch.cuda.Stream, "synchronize")]  # noqa: SLF001
     for owner, name in waits:
         patches.replace(owner, name)(lambda original, *args: None)
     return patches

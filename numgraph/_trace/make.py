@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from numgraph import _checks as check
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, overlap
-from numgraph._graph.expr import Term, is_scalar, promote
+from numgraph._graph.expr import Symbolic, as_expr, is_scalar, promote
 from numgraph._trace.arguments import make_launch
 from numgraph._trace.foreign import require_array
+from numgraph._trace.handles import draft_of
 
 REDUCTIONS = ("sum", "min", "max")
 
@@ -52,11 +53,12 @@ def converted(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
 
 def fill(dst: Any, value: Any) -> ops.Fill:
     dst, given = _target(dst, "dst"), ops.Given(args=(value,))
-    if isinstance(value, Term):
+    if isinstance(value, Symbolic):
+        value = as_expr(value)
         if value.dtype == dst.dtype:
             return ops.Fill(dst, value, given)
-        cast = value.astype(dst.dtype)
-        return ops.Fill(dst, promote(value, dst.dtype) if value.weak else cast, given)
+        as_element = value.astype(dst.dtype)
+        return ops.Fill(dst, promote(value, dst.dtype) if value.weak else as_element, given)
     if not (
         is_scalar(value)
         or (isinstance(value, tuple | str | bytes | np.void) and dst.dtype.kind not in "biufc")
@@ -74,7 +76,7 @@ def broadcast(array: ArrayRef, shape: tuple[int, ...]) -> ArrayRef:
     try:
         while array.ndim > len(shape) and array.shape[0] == 1:
             array = array.select((0, ...))[0]
-        return array._through_numpy(lambda shadow: np.broadcast_to(shadow, shape))
+        return array.derived(lambda shadow: np.broadcast_to(shadow, shape))
     except ValueError:
         raise ValueError(f"src has shape {array.shape}, which does not fit dst's {shape}") from None
 
@@ -162,26 +164,26 @@ def wait(event: Any) -> ops.Wait:
 
 
 def embed(child: Any) -> ops.Embed:
-    from numgraph._api.graph import Graph
-
-    if not isinstance(child, Graph):
-        raise TypeError(f"child must be an ng.Graph, not {check.shown(child)}")
-    return ops.Embed(child._as_child())
+    return ops.Embed(draft_of(child, "child must be an ng.Graph").as_child())
 
 
 def operands_of(op: ops.Op) -> tuple[Callable[..., ops.Op] | None, dict[str, Any]]:
-    """Return the function that makes ops like `op`, and the keywords that give `op` itself."""
+    """Return the function that makes ops like `op`, and the keywords that give `op` itself.
+
+    An `Embed` has only its child's blueprint to show, which an update always replaces.
+    """
     match op:
         case ops.Launch():
             return make_launch, {"kernel": op.given.kernel, "config": op.config, "args": op.given.args}
         case ops.Fill():
             return fill, {"dst": op.dst, "value": op.given.args[0]}
         case ops.Callback() | ops.Capture():
-            return globals()[op.kind], {"fn": op.fn, "arrays": op.operands}
+            return callback if isinstance(op, ops.Callback) else capture, {"fn": op.fn, "arrays": op.operands}
         case ops.Copy() | ops.Swap() | ops.Reduce() | ops.Record() | ops.Wait():
-            return globals()[op.kind], dict(vars(op))
+            makers = {ops.Copy: copy, ops.Swap: swap, ops.Reduce: reduce, ops.Record: record, ops.Wait: wait}
+            return cast(Callable[..., ops.Op], makers[type(op)]), dict(vars(op))
         case ops.Embed():
-            return embed, {"child": op.child.graph}
+            return embed, {"child": op.child}
     return None, {}
 
 

@@ -9,9 +9,10 @@ from numgraph._errors import GraphError, Line, refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.blueprint import arrays_in
-from numgraph._graph.expr import Term
+from numgraph._graph.expr import Symbolic, as_expr
 from numgraph._graph.rotation import Move
-from numgraph._trace.nodes import Node, Scope
+from numgraph._trace.arrays import Array
+from numgraph._trace.draft import DraftNode, Scope
 
 FIX = (
     "but a graph repeats a single pass. Compute it from the loop index, as in t * dt, or keep it in an array."
@@ -19,9 +20,9 @@ FIX = (
 
 
 def same(a: Any, b: Any) -> bool:
-    if isinstance(a, Term) or isinstance(b, Term):
-        return isinstance(a, Term) and isinstance(b, Term) and a.key == b.key
-    if isinstance(a, ArrayRef) or isinstance(b, ArrayRef):
+    if isinstance(a, Symbolic) or isinstance(b, Symbolic):
+        return isinstance(a, Symbolic) and isinstance(b, Symbolic) and as_expr(a).key == as_expr(b).key
+    if isinstance(a, Array) or isinstance(b, Array):
         return a is b
     return bool(a is b or a == b or _same_function(a, b))
 
@@ -38,10 +39,10 @@ def _shown(value: Any, op: ops.Op) -> Any:
     return op.given.args[0] if isinstance(op, ops.Fill) and isinstance(value, bytes) else value
 
 
-def _operands(node: Node) -> list[tuple[str, Any]]:
-    operands = [(place, value) for place, value, _ in node._op.parts()]
-    if isinstance(node._op, ops.Embed):
-        operands += [("an array of the embedded graph", array) for array, _ in arrays_in(node._freeze())]
+def _operands(node: DraftNode) -> list[tuple[str, Any]]:
+    operands = [(place, value) for place, value, _ in node.op.parts()]
+    if isinstance(node.op, ops.Embed):
+        operands += [("an array of the embedded graph", array) for array, _ in arrays_in(node.freeze())]
     return operands
 
 
@@ -49,22 +50,22 @@ def compare(before: Scope, after: Scope, line: Line) -> Iterator[Move]:
     """Yield how each array operand changed. Refuse any other difference."""
     for old, new in zip(before.nodes, after.nodes):
         olds, news = _operands(old), _operands(new)
-        shapes = [(n.kind, n.name, n._after, [s.case for s in n._scopes]) for n in (old, new)]
+        shapes = [(n.kind, n.name, n.after, [s.case for s in n.bodies]) for n in (old, new)]
         for (place, a), (_, b) in zip(olds, news) if old.kind == new.kind else ():
             if isinstance(a, ArrayRef) and isinstance(b, ArrayRef):
-                yield Move(place, a, b, new._line)
+                yield Move(place, a, b, new.line)
             elif not same(a, b):
-                values = f"{_shown(a, old._op)}, then {_shown(b, new._op)}"
+                values = f"{_shown(a, old.op)}, then {_shown(b, new.op)}"
                 raise refusal(
-                    f"{place} changes from one pass of the loop to the next ({values}), {FIX}", new._line
+                    f"{place} changes from one pass of the loop to the next ({values}), {FIX}", new.line
                 )
         if shapes[0] != shapes[1] or len(olds) != len(news):
-            raise _differs(new._line)
-        for pair in zip(old._scopes, new._scopes):
+            raise _differs(new.line)
+        for pair in zip(old.bodies, new.bodies):
             yield from compare(*pair, line)
     if len(before.nodes) != len(after.nodes):
         longer = max(before.nodes, after.nodes, key=len)
-        raise _differs(longer[min(len(before.nodes), len(after.nodes))]._line)
+        raise _differs(longer[min(len(before.nodes), len(after.nodes))].line)
 
 
 def _differs(line: Line) -> GraphError:

@@ -18,7 +18,7 @@ import numpy as np
 
 from numgraph._python.authors import is_jitted, is_users, package_of
 from numgraph._python.names import Names, merged, names_in
-from numgraph._python.reach import PLAIN, Found, Walk, attributes_of, is_a
+from numgraph._python.reach import GENERATORS, PLAIN, Found, Walk, attributes_of, is_a
 from numgraph._trace import bytecode
 from numgraph._trace.frames import is_array, variables_in
 from numgraph._trace.states import MOST_ITEMS, is_iterator, is_long, state
@@ -109,10 +109,9 @@ class Reachable:
             for path, found in self.found.items()
         }
         ids = frozenset(id(found.value) for found in walk.found)
-        generators = {"np.random": np.random.mtrand._rand, "random": random._inst}
-        if "random" in walk.named or not ids.isdisjoint(map(id, (random, np.random, *generators.values()))):
-            self.found |= {name: Found(name, generator) for name, generator in generators.items()}
-            self._states |= {name: state(generator) for name, generator in generators.items()}
+        if "random" in walk.named or not ids.isdisjoint(map(id, (random, np.random, *GENERATORS.values()))):
+            self.found |= {name: Found(name, generator) for name, generator in GENERATORS.items()}
+            self._states |= {name: state(generator) for name, generator in GENERATORS.items()}
         self.sight = Sight(ids, _has_array_library(walk, block.names))
 
     def changes_since(self, earlier: Reachable) -> Iterator[tuple[str, str]]:

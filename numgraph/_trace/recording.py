@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from numgraph._config import ForAllConfig, LaunchConfig
+from numgraph._driver.context import gpu_count
 from numgraph._errors import DeviceError, refusal
 from numgraph._frontends.numba.hooks import make_patches
 from numgraph._frontends.numba.occupancy import forall_block
-from numgraph._graph.arrays import ArrayRef
 from numgraph._trace.arguments import make_launch
-from numgraph._trace.current import current_graph
+from numgraph._trace.arrays import wrap
+from numgraph._trace.builder import Builder
+from numgraph._trace.current import recording
 from numgraph._trace.foreign import require_array
 
-if TYPE_CHECKING:
-    from numgraph._api.graph import Graph
 
-
-def _graph() -> Graph:
-    graph = current_graph()
-    assert graph is not None
-    return graph
-
-
-def _view(array: Any) -> ArrayRef:
-    return _graph().bind(array)
+def current_builder() -> Builder:
+    """Return the builder of the innermost `with g:` block on this thread. There must be one."""
+    return cast(Builder, recording.builders[-1])
 
 
 def _has_gpu() -> bool:
-    from numgraph._driver.context import gpu_count
-
     try:
         return gpu_count() > 0
     except DeviceError:
@@ -43,7 +35,7 @@ class _Recorder:
             config = LaunchConfig(grid, block, shared_memory=shared)
         except ValueError as error:
             raise ValueError(f"cannot launch kernel {kernel.__name__!r}: {error}") from None
-        return _graph().launch(kernel, config, *args)
+        return current_builder().add(make_launch(kernel, config, args)).public
 
     def forall(self, kernel: Any, count: Any, block: Any, shared: int, args: tuple[Any, ...]) -> Any:
         if count == 0:
@@ -53,19 +45,21 @@ class _Recorder:
         code = make_launch(kernel, ForAllConfig(1, 1), args).code
         with patches.applied(False):
             block = forall_block(kernel, code, shared, _has_gpu())
-        return _graph().launch(kernel, ForAllConfig.cover(count, block, shared_memory=shared), *args)
+        config = ForAllConfig.cover(count, block, shared_memory=shared)
+        return current_builder().add(make_launch(kernel, config, args)).public
 
     def get(self, array: Any, index: Any, view: Callable[[], Any]) -> Any:
-        ours = _view(array)
+        ours = current_builder().bind(array)
         selected, single = ours.select(index)
         # A plain slice stays Numba's, so that it still works after the block.
-        return ours[index] if selected.picks or (single and selected.dtype.names is None) else view()
+        return wrap(ours)[index] if selected.picks or (single and selected.dtype.names is None) else view()
 
     def set(self, array: Any, index: Any, value: Any) -> None:
-        _view(array)[index] = value
+        builder = current_builder()
+        builder.assign(builder.bind(array)[index], value)
 
     def copy(self, dst: Any, src: Any, now: Callable[[], Any]) -> None:
-        _graph()._copy_to_device(require_array(dst, "dst"), src, now)
+        current_builder().copy_to_device(require_array(dst, "dst"), src, now)
 
     def host_read(self, what: str) -> None:
         raise refusal(

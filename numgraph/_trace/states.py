@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from numgraph._config import LaunchConfig
-from numgraph._graph.expr import Term
+from numgraph._graph.expr import as_expr
 from numgraph._python.authors import package_of
 from numgraph._python.reach import PLAIN, SEQUENCES, is_a, is_flat
+from numgraph._trace.expressions import Expr
 from numgraph._trace.frames import array_or_none, contents_of, is_array, state_of
 
 #: Of a container with more items, only some are looked into.
@@ -87,8 +88,8 @@ def _numbers_in(parts: Any) -> Any:
 
 def state(value: Any, named: bool = True) -> Any:
     """Leave out what a walk finds inside `value`. It is `named` if some code spells out the way to it."""
-    if is_a(value, Term):
-        return value.key
+    if is_a(value, Expr):
+        return as_expr(value).key
     if type(value) in PLAIN or is_a(value, *_VALUES):
         return repr(value)
     if is_array(value):

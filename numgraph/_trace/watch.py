@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from numgraph._driver.interop import read_bytes
 from numgraph._errors import Error, GraphError, Line, NoValueError, refusal, warn
 from numgraph._frontends.numba import hooks
-from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.arrays import ArrayRef, StorageKind
 from numgraph._graph.expr import PRINTING
 from numgraph._python.authors import package_of
 from numgraph._trace.current import recording
 from numgraph._trace.foreign import checksum
+from numgraph._trace.interception import Caught, intercepted
 
 _ONCE = "would happen now, once, and not in each run"
 _WAY_OUT = "Write it as a kernel, or make a node of it: g.capture(lambda stream, u: ..., u)."
@@ -63,12 +65,10 @@ def body(line: Line, intercept: bool) -> Iterator[None]:
     with ExitStack() as stack:
         recording.bodies += 1
         stack.callback(lambda: setattr(recording, "bodies", recording.bodies - 1))
-        if not recording.graphs:
+        if not recording.builders:
             stack.enter_context(_numba_launches.applied())
             stack.enter_context(mlir_launches())
         if intercept and recording.intercepting is None:
-            from numgraph._trace.interception import Caught, intercepted
-
             caught, recording.intercepting, recording.intercepted = Caught(), line, line
             stack.callback(setattr, recording, "intercepting", None)
             stack.enter_context(intercepted(caught))
@@ -89,21 +89,19 @@ def explain(error: BaseException | None) -> None:
     if recording.intercepted is not None and "captur" in str(error).lower():
         raise _foreign_work(recording.intercepted) from error
     # Python puts its own TypeError in the place of the one that an expression raises.
-    if re.fullmatch(r"%\w format: .* is required, not (Expr|Param|Term|Parameter)", str(error)):
+    if re.fullmatch(r"%\w format: .* is required, not (Expr|Param)", str(error)):
         raise NoValueError(f"an expression has a value only while the graph runs. {PRINTING}") from error
 
 
 def is_shared(array: ArrayRef) -> bool:
     """Whether it is GPU memory that can be changed by calls that numgraph does not see."""
     owner = array.storage.owner
-    return array.storage.kind == "device" and (
+    return array.storage.kind == StorageKind.DEVICE and (
         isinstance(owner, np.ndarray) or package_of(owner) in ("cupy", "torch")
     )
 
 
 def sample(array: ArrayRef) -> Any:
-    from numgraph._driver.interop import read_bytes
-
     low, high = array.span
     data = np.empty(min(high - low, _MOST_BYTES), np.uint8)
     read_bytes(data, low, [array.storage.owner])

@@ -82,7 +82,7 @@ class Space:
 def _names(key: Any, item: Item) -> bool:
     if not isinstance(item.op, ops.Launch):
         return False
-    return serial_of(key) == item.serial or key is item.op.given.kernel
+    return serial_of(key) == item.serial or id(key) == item.op.given.kernel_id
 
 
 def block_shapes(config: LaunchConfig, most: int) -> list[Dim3]:

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from numgraph._python.authors import declared_signatures
+
 _LIBRARIES = ("numba", "numpy", "math", "cmath", "operator", "builtins")
 
 
@@ -70,8 +72,7 @@ class _Key:
             return tuple(map(self.of, value))
         if hasattr(value, "py_func") and hasattr(value, "targetoptions"):
             options = tuple(sorted(value.targetoptions.items()))
-            declared = None if value._can_compile else tuple(value.overloads)
-            return self.function(value.py_func), self.of(options), declared
+            return self.function(value.py_func), self.of(options), declared_signatures(value)
         if isinstance(value, ModuleType | type):
             self._namespaces += getattr(value, "__mro__", [value])
         return _Same(value)

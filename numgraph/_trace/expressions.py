@@ -1,0 +1,77 @@
+"""`ng.Expr` and `ng.Param`: a `Term` as the user sees it."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+
+from numgraph._errors import warn
+from numgraph._graph.expr import PRINTING, Parameter, Symbolic, Term
+from numgraph._python.authors import is_users_frame
+from numgraph._trace.bytecode import looks_up
+
+
+class Expr(Symbolic["Expr"]):
+    """A scalar that is computed each time the graph runs.
+
+    Parameters, loop indices and array elements are expressions. They combine with numbers through
+    Python's operators and NumPy's ufuncs, by NumPy 2's rules of promotion.
+    """
+
+    __slots__ = ("__weakref__", "_term")
+
+    def __init__(self, term: Term) -> None:
+        self._term = term
+
+    def _wrap(self, term: Term) -> Expr:
+        return self if term is self._term else Expr(term)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type with which the value reaches a kernel."""
+        return self._term.dtype
+
+    @property
+    def weak(self) -> bool:
+        """Whether it promotes as a Python number does."""
+        return self._term.weak
+
+    def __hash__(self) -> int:
+        # A set or a dict of numbers would never find it: `t in {100, 200}` would be false in every pass.
+        caller = sys._getframe(1)
+        if self._term.origins and not caller.f_globals.get("__name__", "").startswith("numgraph."):
+            self._no_value()
+        if is_users_frame(caller) and self.dtype.kind in "biu" and looks_up(caller):
+            warn(
+                f"{self} is looked up in a set or a dict, where no number will ever match it, whatever "
+                "value it is given. To choose by a parameter, use `with g.switch(mode) as s:`."
+            )
+        return object.__hash__(self)
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            self._no_value()
+        origins = self._term.origins
+        # A loop's first pass has drawn the warning already.
+        if origins and is_users_frame(sys._getframe(1)) and not any(origin.repeated for origin in origins):
+            warn(f"{self} has a value only while the graph runs, so this text holds its name. {PRINTING}")
+        return str(self)
+
+    def __repr__(self) -> str:
+        return repr(self._term)
+
+
+class Param(Expr):
+    """A named scalar that can change between runs. `Graph.param` makes it."""
+
+    __slots__ = ()
+    _term: Parameter
+
+    @property
+    def name(self) -> str:
+        return self._term.name
+
+    @property
+    def default(self) -> np.generic:
+        return self._term.default
