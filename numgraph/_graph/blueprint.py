@@ -96,6 +96,16 @@ def predecessors(body: Body) -> dict[int, dict[int, None]]:
     return preds
 
 
+def visible_predecessors(body: Body) -> dict[int, set[int]]:
+    """Return the edges that the user sees. Reads of elements are hidden, so edges pass through them."""
+    reads = {item.serial for item in body.items if isinstance(item.op, ops.Read)}
+    found: dict[int, set[int]] = {}
+    # Only visible nodes can be given edges by hand, so a read always comes before those that follow it.
+    for serial, preds in predecessors(body).items():
+        found[serial] = {s for pred in preds for s in (found[pred] if pred in reads else [pred])}
+    return {serial: preds for serial, preds in found.items() if serial not in reads}
+
+
 def sorted_items(body: Body) -> tuple[Item, ...]:
     """Return the items in an order that respects every edge."""
     if all(serial < item.serial for item in body.items for serial in item.after):

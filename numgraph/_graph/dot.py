@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.blueprint import Body, Item, bodies_of, predecessors
+from numgraph._graph.blueprint import Body, Item, bodies_of, visible_predecessors
 
 _SHAPES = {"kernel": "box", "loop": "hexagon", "branch": "diamond", "child": "folder"}
 
@@ -45,14 +45,8 @@ def _label(item: Item) -> list[str]:
 
 def _statements(body: Body, numbers: Iterator[int], roots: list[str]) -> Iterator[str]:
     """Yield a body's statements, and add the nodes that have no predecessor to `roots`."""
-    preds = predecessors(body)
-    names = {item.serial: f"n{next(numbers)}" for item in body.items if not isinstance(item.op, ops.Read)}
-
-    def visible(serial: int) -> set[str]:
-        return {
-            name for pred in preds[serial] for name in ([names[pred]] if pred in names else visible(pred))
-        }
-
+    preds = visible_predecessors(body)
+    names = {serial: f"n{next(numbers)}" for serial in preds}
     for item in body.items:
         if item.serial not in names:
             continue
@@ -73,7 +67,7 @@ def _statements(body: Body, numbers: Iterator[int], roots: list[str]) -> Iterato
                 yield "}"
                 yield from (f"{name} -> {root} [style=dashed];" for root in first)
             yield "}"
-        before = sorted(visible(item.serial))
+        before = sorted(names[pred] for pred in preds[item.serial])
         yield from (f"{pred} -> {name};" for pred in before)
         if not before:
             roots.append(name)

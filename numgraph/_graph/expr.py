@@ -115,14 +115,16 @@ class Symbolic(Generic[T]):
     def __ne__(self, other: Any) -> Any:
         return _binary(np.not_equal)(self, other)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> T:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **keywords: object) -> T:
         if method != "__call__" or keywords or ufunc.nout != 1 or not all(map(is_scalar, operands)):
             raise TypeError(
                 f"np.{ufunc.__name__} takes an expression only with other scalars, and no keywords"
             )
         return self._wrap(apply(ufunc, operands))
 
-    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], keywords: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: tuple[object, ...], keywords: object
+    ) -> T:
         if keywords or not all(map(is_scalar, args)):
             return NotImplemented
         if function is np.where and len(args) == 3:
@@ -152,7 +154,7 @@ class Symbolic(Generic[T]):
     def imag(self) -> T:
         return self._wrap(_part(as_expr(self), "imag"))
 
-    def _no_value(self, *_: Any, **__: Any) -> NoReturn:
+    def _no_value(self, *_: object, **__: object) -> NoReturn:
         raise NoValueError(
             f"the expression {self} has a value only while the graph runs, so Python cannot use it now. "
             "To branch on it use `with g.when(condition):`; to loop, `g.loop(n, until=...)`; to convert "
@@ -223,7 +225,7 @@ class Parameter(Term):
 
 
 def is_scalar(value: Any) -> bool:
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, (np.generic, np.ndarray)):
         return value.ndim == 0 and value.dtype.kind in "biufcmM" and value.dtype.char not in "gG"
     return isinstance(value, (Symbolic, int, float, complex))
 
@@ -232,12 +234,16 @@ def constant(value: Any, weak: bool = False) -> Term:
     return Term("const", (), value.dtype, weak, value)
 
 
+def constant_value(term: Term) -> np.generic | None:
+    return term.data if term.op == "const" else None
+
+
 def as_expr(value: Any, what: str = "the value") -> Term:
     if isinstance(value, Symbolic):
         return value if isinstance(value, Term) else value._term  # noqa: SLF001
     if not is_scalar(value):
         raise TypeError(f"{what} must be a number or an expression, not {check.shown(value)}")
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, (np.generic, np.ndarray)):
         return constant(np.asarray(value)[()])
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise ValueError(f"{what} is {value}, which does not fit in 64 bits")
@@ -333,17 +339,31 @@ def _as_python_would(name: str, args: list[Term]) -> list[Term]:
     return args
 
 
-def substituted(expr: Term, values: Mapping[Origin, Term], done: dict[int, Term] | None = None) -> Term:
+def rewritten(expr: Term, rule: Callable[[Term, Term | None], Term | None]) -> Term:
+    """Rebuild `expr`. `rule(term, parent)` returns what stands for a term, or `None` to look inside it.
+
+    Operands are visited from left to right, and a term that several others share is entered only once.
+    """
+    done: dict[int, Term] = {}
+
+    def visit(term: Term, parent: Term | None) -> Term:
+        if (new := rule(term, parent)) is not None:
+            return new
+        if term.args and id(term) not in done:
+            args = tuple(visit(arg, term) for arg in term.args)
+            done[id(term)] = Term(term.op, args, term.dtype, term.weak, term.data)
+        return done.get(id(term), term)
+
+    return visit(expr, None)
+
+
+def substituted(expr: Term, values: Mapping[Origin, Term]) -> Term:
     """Replace each loop index and element by its entry in `values`."""
-    if not expr.origins:
-        return expr
-    if isinstance(expr.data, Origin):
-        return values[expr.data]
-    done = {} if done is None else done
-    if id(expr) not in done:
-        args = tuple(substituted(arg, values, done) for arg in expr.args)
-        done[id(expr)] = Term(expr.op, args, expr.dtype, expr.weak, expr.data)
-    return done[id(expr)]
+
+    def rule(term: Term, _: Term | None) -> Term | None:
+        return values[term.data] if isinstance(term.data, Origin) else None if term.origins else term
+
+    return rewritten(expr, rule) if expr.origins else expr
 
 
 def can_fault(expr: Term) -> bool:

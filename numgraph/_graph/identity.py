@@ -7,14 +7,14 @@ Python, of Numba or of numgraph. The files under tests/data fail if anything her
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from numgraph import _checks as check
 from numgraph._config import LaunchConfig
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage
-from numgraph._graph.blueprint import Body, Item, bodies_of, walk
+from numgraph._graph.blueprint import Body, bodies_of, walk
 from numgraph._graph.expr import Origin, Term
 from numgraph._kernel.code import Code
 from numgraph._python.fingerprint import Fingerprint, array_digest, dtype_description, fingerprint
@@ -154,6 +154,23 @@ def add_outline(identity: Identity, body: Body) -> None:
         identity.add(key, values)
 
 
+def structure(body: Body, operands: Callable[[ops.Op], Any]) -> list[Any]:
+    """Describe each node by its kind, its `operands`, its edited edges and its bodies.
+
+    Edges are given by position, since serials differ from one process to the next.
+    """
+    places = {item.serial: n for n, item in enumerate(body.items)}
+    return [
+        (
+            item.op.kind,
+            operands(item.op),
+            [sorted(places[s] for s in serials if s in places) for serials in (item.after, item.without)],
+            [(inner.case, structure(inner, operands)) for inner in bodies_of(item)],
+        )
+        for item in body.items
+    ]
+
+
 class _Description:
     """Sorts all that decides a graph's results into the parts of an identity."""
 
@@ -164,12 +181,7 @@ class _Description:
         self._expressions: dict[int, tuple[Term, str, str]] = {}
         self._parameters: set[str] = set()
 
-    def body(self, body: Body) -> Any:
-        places = {item.serial: n for n, item in enumerate(body.items)}
-        return body.case, [self._item(item, places) for item in body.items]
-
-    def _item(self, item: Item, places: dict[int, int]) -> Any:
-        op = item.op
+    def operands(self, op: ops.Op) -> Any:
         if isinstance(op, ops.Launch):
             self.identity.add_code(f"kernel:{op.name}", _kernel(op.code))
             self.lists["launches"].append(_launch(op.config))
@@ -178,8 +190,7 @@ class _Description:
             operands = [getattr(op, name) for name in _OPERANDS.get(op.kind, ())]
         if isinstance(op, ops.Callback | ops.Capture):
             self.identity.add_code(op.kind, fingerprint(op.fn))
-        edits = [sorted(places[s] for s in serials if s in places) for serials in (item.after, item.without)]
-        return op.kind, self.operand(tuple(operands)), edits, list(map(self.body, bodies_of(item)))
+        return self.operand(tuple(operands))
 
     def operand(self, value: Any) -> Any:
         if isinstance(value, ArrayRef):
@@ -229,7 +240,7 @@ def add_graph(
 ) -> None:
     """Add all that decides the results. `arrays` are those that are read or set by name."""
     description = _Description(identity, swept)
-    identity.add("nodes", description.body(body))
+    identity.add("nodes", (body.case, structure(body, description.operands)))
     identity.add("arrays", [(name, description.operand(arrays[name])) for name in sorted(arrays)])
     description.parameters(defaults)
     for key, values in description.lists.items():

@@ -6,11 +6,13 @@ import dataclasses
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
 
 from numgraph._config import LaunchConfig
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.expr import Term
+from numgraph._graph.expr import Term, constant_value
 from numgraph._graph.rotation import Rotation
 from numgraph._kernel.code import Code
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from numgraph._graph.blueprint import Blueprint
 
 Rename = Callable[[ArrayRef], ArrayRef]
+Count = TypeVar("Count", int, Term)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,18 +44,23 @@ class Op:
             for item in value if type(value) is tuple else (value,):
                 yield f"{name!r} of a {self.kind}", item, name in self.outputs
 
-    def _operands(self) -> Iterator[tuple[str, Any, bool]]:
-        """Yield at least those of the parts that are arrays or expressions."""
-        return self.parts()
+    def _operands(self) -> list[tuple[Any, bool]]:
+        """List at least those of the parts that are arrays or expressions. Every new node pays for this."""
+        return [
+            (item, name in self.outputs)
+            for name, value in vars(self).items()
+            for item in (value if type(value) is tuple else (value,))
+        ]
 
-    def arrays(self) -> Iterator[tuple[ArrayRef, bool]]:
-        return ((value, written) for _, value, written in self._operands() if isinstance(value, ArrayRef))
+    def arrays(self) -> list[tuple[ArrayRef, bool]]:
+        """List each array, and whether it is written."""
+        return [pair for pair in self._operands() if isinstance(pair[0], ArrayRef)]
 
     def exprs(self) -> Iterator[Term]:
-        for _, value, _ in self._operands():
+        for value, _ in self._operands():
             if isinstance(value, Term):
                 yield value
-            elif isinstance(value, ArrayRef):
+            elif isinstance(value, ArrayRef) and value.picks:
                 yield from (pick.position for pick in value.picks)
 
     def map(self, rename: Rename, lower: Callable[[Term], Term] = lambda expr: expr) -> Self:
@@ -127,10 +135,10 @@ class Launch(Op):
     def parts(self) -> Iterator[tuple[str, Any, bool]]:
         yield "the kernel of a launch", self.code or self.given.kernel, False
         yield f"the launch configuration of kernel {self.name!r}", self.config, False
-        yield from self._operands()
+        yield from ((argument.label, argument.value, argument.written) for argument in self.arguments)
 
-    def _operands(self) -> Iterator[tuple[str, Any, bool]]:
-        return ((argument.label, argument.value, argument.written) for argument in self.arguments)
+    def _operands(self) -> list[tuple[Any, bool]]:
+        return [(argument.value, argument.written) for argument in self.arguments]
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,6 +275,8 @@ class Branch(Op):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Op):
+    """Its one body is the first pass. After each pass, the arrays that it names move on by `rotation`."""
+
     kind = "loop"
     outputs = ("count", "rotating")
     start: Term
@@ -282,3 +292,15 @@ class Loop(Op):
     @property
     def rotation(self) -> Rotation:
         return Rotation(self.rotating, self.cycles)
+
+    def length(self, value_of: Callable[[Term], np.generic | None] = constant_value) -> int | None:
+        """Return the number of passes if `until` ends none, or `None` if `value_of` cannot tell."""
+        start, stop, step = map(value_of, (self.start, self.stop, self.step))
+        if start is None or stop is None or not step:
+            return None
+        return max(0, trip_count(int(start), int(stop), int(step)))
+
+
+def trip_count(start: Count, stop: Count, step: Count) -> Count:
+    """Return the length of `range(start, stop, step)`. That of an empty range may be negative."""
+    return -((start - stop) // step)

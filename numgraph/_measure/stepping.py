@@ -20,7 +20,7 @@ from numgraph._plan.steps import Settings
 from numgraph._run.device import Device
 from numgraph._run.machine import Machine, Values
 from numgraph._sweep.recipe import all_bytes
-from numgraph._tune.shorten import length_of, value_of
+from numgraph._tune.shorten import value_of
 
 #: A node is timed so many times, unless that takes more than so many seconds.
 _SAMPLES, _PATIENCE = 9, 0.1
@@ -108,7 +108,7 @@ class _Stepper:
 
     def _loop(self, op: ops.Loop, body: Body, position: int, runs: int) -> None:
         """Run the first pass, and leave the arrays as a loop of one pass would."""
-        length = length_of(self.lower(op.start), self.lower(op.stop), self.lower(op.step), self.values)
+        length = op.length(lambda bound: value_of(self.lower(bound), self.values))
         if not length:
             return
         assert op.index is not None

@@ -11,7 +11,7 @@ import numpy as np
 
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, bodies_of, origins_in
-from numgraph._graph.expr import BOOL, INT, Term, constant, promote
+from numgraph._graph.expr import BOOL, INT, Term, apply, constant, promote
 from numgraph._plan import memory
 from numgraph._plan.emitter import load
 
@@ -27,11 +27,8 @@ def _integer(number: int) -> Term:
 
 
 def _fixed_length(op: ops.Loop) -> int | None:
-    bounds = op.start, op.stop, op.step
-    if op.until is not None or any(bound.op != "const" for bound in bounds):
-        return None
-    start, stop, step = (int(bound.data) for bound in bounds)
-    return min(max(0, -((start - stop) // step)), 2**63 - 1)
+    length = op.length() if op.until is None else None
+    return length and min(length, 2**63 - 1)
 
 
 def _cost(body: Body, budget: int) -> int:
@@ -148,8 +145,8 @@ class LoopPlan:
         return total
 
     def _variable(self) -> Term:
-        slot = self.out.scratch((), INT)
-        self.out.store(slot, np.maximum(-((self.start - self.stop) // self.step), _integer(0)), flag=True)
+        slot, trips = self.out.scratch((), INT), ops.trip_count(self.start, self.stop, self.step)
+        self.out.store(slot, apply(np.maximum, (trips, _integer(0))), flag=True)
         passes = total = load(slot)
         self._start_counting(total)
         tails: list[tuple[Term, Callable[[], object]]] = []

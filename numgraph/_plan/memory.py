@@ -129,11 +129,8 @@ def launch(out: Emitter, op: ops.Launch) -> None:
     for n, argument in enumerate(arguments):
         array = argument.value
         if isinstance(array, ArrayRef) and array.size and array.address % array.dtype.alignment:
-            kept = (
-                contiguous(out, array.T, n, True).T
-                if array.layout == "F"
-                else contiguous(out, array, n, True)
-            )
+            flip = array.layout == "F"
+            kept = contiguous(out, array.T, n, True).T if flip else contiguous(out, array, n, True)
             arguments[n] = argument._replace(value=kept)
             copies.append((array, kept, argument.written))
     out.call(op.replace(arguments=tuple(arguments)) if copies else op, out.settings.specialize)

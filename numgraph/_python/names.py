@@ -1,16 +1,20 @@
-"""The names that a piece of bytecode uses."""
+"""The names that a piece of bytecode uses, and the values that a function finds under them."""
 
 from __future__ import annotations
 
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from contextlib import suppress
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 NAMING = frozenset([*dis.hasname, *dis.haslocal, *dis.hasfree])
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
+#: These, of Python, pandas and numexpr, look up the variables that a string names.
+_EVALUATION = frozenset(["eval", "exec", "query", "evaluate"])
 
 
 class Names(NamedTuple):
@@ -38,8 +42,9 @@ def variables_of(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
                 yield action, name
 
 
-def _incremented(instructions: Iterable[dis.Instruction]) -> set[str]:
-    pairs = itertools.pairwise(instructions)
+def incremented(instructions: Iterable[dis.Instruction]) -> set[str]:
+    """Return the attributes that are targets of `+=` and its kin."""
+    pairs = itertools.pairwise(i for i in instructions if i.opname != "EXTENDED_ARG")
     return {b.argval for a, b in pairs if (a.opname, b.opname) == ("SWAP", "STORE_ATTR")}
 
 
@@ -67,7 +72,7 @@ def names_among(given: Iterable[dis.Instruction], cells: Iterable[str] = ()) -> 
             for n, instruction in enumerate(instructions)
             if instruction.opname == "IMPORT_NAME" and n >= 2
         },
-        arguments("STORE_GLOBAL") | (arguments("STORE_DEREF") & set(cells)) | _incremented(instructions),
+        arguments("STORE_GLOBAL") | (arguments("STORE_DEREF") & set(cells)) | incremented(instructions),
         {constant for constant in constants if isinstance(constant, CodeType)},
     )
     nested = [names_in(constant) for constant in constants if isinstance(constant, CodeType)]
@@ -77,6 +82,32 @@ def names_among(given: Iterable[dis.Instruction], cells: Iterable[str] = ()) -> 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     return names_among(dis.get_instructions(code), code.co_freevars)
+
+
+@functools.lru_cache(maxsize=4096)
+def _looked_up(code: CodeType) -> tuple[str, ...]:
+    names = names_in(code)
+    evaluates = not _EVALUATION.isdisjoint(names.globals | names.attributes)
+    words = re.findall(r"\w+", " ".join(names.strings)) if evaluates else ()
+    return tuple(sorted(names.globals.union(words)))
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Return the variables of enclosing functions that it uses, apart from those that are not set yet."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
+
+
+def environment(function: FunctionType) -> dict[str, Any]:
+    """Return a function's closure, the globals that it names, and its defaults, each by its name."""
+    code, scope = function.__code__, function.__globals__
+    found = closure_of(function) | {name: scope[name] for name in _looked_up(code) if name in scope}
+    if function.__defaults__:
+        found.update(zip(code.co_varnames[: code.co_argcount][::-1], function.__defaults__[::-1]))
+    return found | (function.__kwdefaults__ or {})
 
 
 def merged(names: Iterable[Names]) -> Names:

@@ -32,7 +32,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numgraph._python.authors import is_jitted, is_users, is_users_frame, package_of
-from numgraph._python.names import Names, names_in
+from numgraph._python.names import Names, closure_of, environment, names_in
 
 PLAIN = frozenset([type(None), type(...), bool, int, float, complex, str, bytes, range])
 SEQUENCES = (list, tuple, collections.deque)
@@ -43,8 +43,6 @@ _MOST_OBJECTS, _DEEPEST = 10**5, 200
 _LONG = 64
 #: Code that names one of these can use attributes that it does not name.
 _REFLECTION = frozenset(["getattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"])
-#: These, of Python, pandas and numexpr, look up the variables that a string names.
-_EVALUATION = frozenset(["eval", "exec", "query", "evaluate"])
 
 
 class Found(NamedTuple):
@@ -240,30 +238,20 @@ class Walk:
             self._enter_object(found)
 
     def _enter_function(self, found: Found) -> None:
-        function, variables = found.value, {}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            with suppress(ValueError):
-                variables[name] = cell.cell_contents
+        function = found.value
         if not is_users(function):
             # A library's decorator keeps the user's function in a closure.
-            inner = [vars(function).get("__wrapped__"), *variables.values()]
+            inner = [vars(function).get("__wrapped__"), *closure_of(function).values()]
             if is_a(registry := vars(function).get("registry"), MappingProxyType):
                 inner += registry.values()
             users = dict.fromkeys(f for f in inner if is_a(f, FunctionType) and is_users(f))
             for n, wrapped in enumerate(users):
                 self.follow(found, f":<wrapped {n}>", wrapped)
             return
-        code, names = function.__code__, names_in(function.__code__)
+        names = names_in(function.__code__)
         self.functions.append(function)
         self._learn(names)
-        used = set(names.globals)
-        if not _EVALUATION.isdisjoint(names.globals | names.attributes):
-            used.update(re.findall(r"\w+", " ".join(names.strings)))
-        variables |= {name: function.__globals__[name] for name in used & function.__globals__.keys()}
-        variables |= dict(
-            zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
-        )
-        for name, value in sorted((variables | (function.__kwdefaults__ or {})).items()):
+        for name, value in sorted(environment(function).items()):
             self.follow(found, f":{name}", value, key=name)
         self._follow_imports(found, names)
         self.offer(found, dict(vars(function)), False)

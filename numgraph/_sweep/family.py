@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ import numpy as np
 from numgraph._config import LaunchConfig
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage
-from numgraph._graph.blueprint import Body, Item, bodies_of, map_items
-from numgraph._graph.expr import Parameter, Term, constant
+from numgraph._graph.blueprint import Item, map_items
+from numgraph._graph.expr import Parameter, Term, constant, rewritten
+from numgraph._graph.identity import structure
 from numgraph._kernel.code import Code
 from numgraph._python.fingerprint import fingerprint
 from numgraph._sweep.model import Model
@@ -31,17 +32,13 @@ def _with_constants(model: Model, replace: Callable[[Term], Term]) -> tuple[Mode
     """Pass each constant to `replace`, in a fixed order. Also return the storages, in order of first use."""
     storages: dict[Storage, Storage] = {}
 
-    def lower(expr: Term, done: dict[int, Term] | None = None) -> Term:
-        done = {} if done is None else done
-        if id(expr) in done:
-            return done[id(expr)]
-        if expr.op == "const":
-            return replace(expr)
+    def rule(term: Term, parent: Term | None) -> Term | None:
         # An exponent decides how a power is computed.
-        fixed = expr.args[1:] if expr.op in ("power", "float_power") and expr.args[1].op == "const" else ()
-        args = tuple(lower(arg, done) for arg in expr.args[: len(expr.args) - len(fixed)])
-        done[id(expr)] = Term(expr.op, (*args, *fixed), expr.dtype, expr.weak, expr.data) if args else expr
-        return done[id(expr)]
+        exponent = parent is not None and parent.op in ("power", "float_power") and term is parent.args[1]
+        return replace(term) if term.op == "const" and not exponent else None
+
+    def lower(expr: Term) -> Term:
+        return rewritten(expr, rule)
 
     def rename(array: ArrayRef) -> ArrayRef:
         old = array.storage
@@ -74,7 +71,7 @@ class Member:
         self._objects: list[int] = []
         self._numbers = {storage: n for n, storage in enumerate(self.storages)}
         text = [
-            list(self._describe(skeleton.body)),
+            structure(skeleton.body, self._operands),
             [(name, param.key) for name, param in model.params.items()],
             [(name, self._value(array)) for name, array in skeleton.named.items()],
             [(s.kind, s.nbytes, s.seeding and (s.seeding[0].key, s.seeding[1])) for s in self.storages],
@@ -107,23 +104,8 @@ class Member:
         known = fingerprint(value)
         return known.bytecode, known.values
 
-    def _describe(self, body: Body) -> Iterator[Any]:
-        places = {item.serial: n for n, item in enumerate(body.items)}
-        for item in body.items:
-            parts = (
-                []
-                if isinstance(item.op, ops.Embed)
-                else [self._value(value) for _, value, _ in item.op.parts()]
-            )
-            edits = [
-                sorted(places[s] for s in serials if s in places) for serials in (item.after, item.without)
-            ]
-            yield (
-                item.op.kind,
-                parts,
-                edits,
-                [(inner.case, list(self._describe(inner))) for inner in bodies_of(item)],
-            )
+    def _operands(self, op: ops.Op) -> list[Any]:
+        return [] if isinstance(op, ops.Embed) else [self._value(value) for _, value, _ in op.parts()]
 
 
 class Family:

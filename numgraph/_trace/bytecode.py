@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from numgraph._errors import Line
-from numgraph._python.names import NAMING, Names, names_among, names_in, variables_of
+from numgraph._python.names import NAMING, Names, incremented, names_among, names_in, variables_of
 
 _JUMPS = frozenset(dis.hasjrel)
 _ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
@@ -147,9 +147,7 @@ def loop_variables(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def incremented_attributes(code: CodeType) -> frozenset[str]:
-    """Return the attributes that are targets of `+=` and its kin."""
-    pairs = itertools.pairwise(i for i in _listed(code).instructions if i.opname != "EXTENDED_ARG")
-    return frozenset(b.argval for a, b in pairs if (a.opname, b.opname) == ("SWAP", "STORE_ATTR"))
+    return frozenset(incremented(_listed(code).instructions))
 
 
 def subscripts_in_loop(frame: FrameType) -> Iterator[tuple[str, bool]]:

@@ -11,7 +11,7 @@ from typing import Any
 from numgraph._errors import GraphError, Line, raised, refusal, user_frame, user_line, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.blueprint import MAX_NESTING, Blueprint, Body, Item, assemble, predecessors, walk
+from numgraph._graph.blueprint import MAX_NESTING, Blueprint, Body, Item, assemble, visible_predecessors, walk
 from numgraph._graph.expr import Origin, OriginKind, Parameter, as_expr
 from numgraph._trace import doubts, watch
 from numgraph._trace.expressions import Expr
@@ -75,12 +75,8 @@ class Scope:
         """Return the predecessors and the successors of each node that the user can see."""
         if self._edges[0] != version:
             by_serial = {node.serial: node for node in self.nodes}
-            seen: Edges = {}
-            for serial, found in predecessors(self.freeze()).items():
-                direct = [by_serial[s] for s in found]
-                through = (p for node in direct for p in (seen[node] if node.hidden else [node]))
-                seen[by_serial[serial]] = sorted(set(through), key=lambda node: node.serial)
-            preds = {node: found for node, found in seen.items() if not node.hidden}
+            found = visible_predecessors(self.freeze())
+            preds = {by_serial[serial]: [by_serial[s] for s in sorted(found[serial])] for serial in found}
             succs: Edges = {node: [] for node in preds}
             for node, found_nodes in preds.items():
                 for pred in found_nodes:

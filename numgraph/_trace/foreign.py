@@ -66,31 +66,17 @@ def as_array(value: Any) -> ArrayRef | None:
             raise TypeError(_MASKED)
         dtype = known if isinstance(known, np.dtype) else interface["typestr"]
         address, readonly = interface["data"]
-        return _wrap(
-            StorageKind.DEVICE,
-            value,
-            address,
-            interface["shape"],
-            device_strides(value, interface),
-            dtype,
-            not readonly,
-        )
+        strides = device_strides(value, interface)
+        return _wrap(StorageKind.DEVICE, value, address, interface["shape"], strides, dtype, not readonly)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(_MASKED)
     if is_tensor(value):
         value = value.detach().numpy()
     if isinstance(value, np.ndarray) or (isinstance(value, np.void) and value.dtype.names):
-        data = np.asarray(value)
         # A view of its own keeps NumPy from resizing the memory in place.
-        return _wrap(
-            StorageKind.HOST,
-            data.view(),
-            data.ctypes.data,
-            data.shape,
-            data.strides,
-            data.dtype,
-            data.flags.writeable,
-        )
+        data = np.asarray(value).view()
+        layout = data.shape, data.strides, data.dtype
+        return _wrap(StorageKind.HOST, data, data.ctypes.data, *layout, data.flags.writeable)
     return None
 
 

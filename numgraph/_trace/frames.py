@@ -21,7 +21,7 @@ from numgraph._graph.arrays import ArrayRef, StorageKind
 from numgraph._graph.expr import as_expr
 from numgraph._kernel.kernel import Kernel
 from numgraph._python.authors import is_users
-from numgraph._python.reach import locals_of
+from numgraph._python.reach import attributes_of, locals_of
 from numgraph._trace import bytecode
 from numgraph._trace.arrays import Array
 from numgraph._trace.expressions import Expr
@@ -164,11 +164,7 @@ def _members(value: Any, code: CodeType, solver: bool) -> list[tuple[str, Any]]:
     if not (solver or cls in (SimpleNamespace, argparse.Namespace) or is_users(cls)):
         # A library's object may keep counts of its own, such as a progress bar's.
         return _attributes(value, bytecode.incremented_attributes(code))
-    slots = [
-        name for base in cls.__mro__ for name, slot in vars(base).items() if inspect.ismemberdescriptor(slot)
-    ]
-    attributes = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
-    return [(f".{name}", item) for name, item in attributes.items() if not name.startswith("__")]
+    return [(f".{name}", item) for name, item in attributes_of(value).items() if not name.startswith("__")]
 
 
 def _attributes(value: Any, names: Iterable[str]) -> list[tuple[str, Any]]:

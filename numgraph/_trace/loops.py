@@ -14,7 +14,7 @@ from numgraph._errors import GraphError, raised, refusal, user_frame, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import StorageKind, overlap
 from numgraph._graph.blueprint import arrays_in
-from numgraph._graph.expr import INT, OriginKind, Parameter, Term, as_expr, condition
+from numgraph._graph.expr import INT, OriginKind, Parameter, Term, as_expr, condition, constant_value
 from numgraph._graph.rotation import Move, Rotation, explain
 from numgraph._trace import bytecode, doubts, edits, frames, watch
 from numgraph._trace.draft import DraftNode, Scope
@@ -36,15 +36,8 @@ class LoopNode(Node):
         return _Tracer(self._node.begin(), wrapped=bytecode.running(sys._getframe(1)) != "GET_ITER")
 
 
-def _length(op: ops.Loop, defaults: bool = False) -> int | None:
-    """Return the number of passes if it is fixed, or with `defaults` if bare parameters decide it."""
-    bounds = [
-        b.default if defaults and isinstance(b, Parameter) else b.data for b in (op.start, op.stop, op.step)
-    ]
-    if not all(isinstance(bound, np.integer) for bound in bounds) or not bounds[2]:
-        return None
-    start, stop, step = map(int, bounds)
-    return max(0, -((start - stop) // step))
+def _default_value(bound: Term) -> np.generic | None:
+    return bound.default if isinstance(bound, Parameter) else constant_value(bound)
 
 
 class _Tracer(Iterator[Expr]):
@@ -122,7 +115,7 @@ class _Tracer(Iterator[Expr]):
         op, draft = node.op, node.draft
         assert isinstance(op, ops.Loop)
         # Passes that the program might never reach could fail for no fault of its own.
-        if self._drifting and node.until is None and (length := _length(op, defaults=True)):
+        if self._drifting and node.until is None and (length := op.length(_default_value)):
             size = 1 + sum(1 for _ in self._passes[0][0].descendants())
             most = min(length, _MOST_PASSES, draft.spare_nodes // size)
             self._most = most - most % self._period
@@ -259,7 +252,7 @@ class _Tracer(Iterator[Expr]):
         doubts.check_generators(frame, line)
         if rotation.cycles:
             moving = {move.place.strip("`") for move in self._moves.values() if move.variable}
-            passes = _length(op) if node.until is None else None
+            passes = op.length() if node.until is None else None
             written = [array for array, writes in arrays_in(*self._passes[0][0].freeze().items) if writes]
             doubts.check_aliases(self._snapshots[-1], moving, (rotation, passes, written), frame, line)
 
@@ -303,7 +296,7 @@ class _Tracer(Iterator[Expr]):
 
     def _check_first_pass(self, node: DraftNode, op: ops.Loop, rotation: Rotation) -> None:
         """A variable that the body sets for good has the wrong value afterwards if no pass runs."""
-        if _length(op):
+        if op.length():
             return
         for path, old, new in frames.rebound(self._snapshots[0], self._snapshots[-1], self._frames[-1]):
             rotating = new.array is not None and rotation.after(1, new.array) is not new.array

@@ -30,18 +30,11 @@ def value_of(expr: Term, values: Values) -> np.generic | None:
     return None if np.any(faults) else np.asarray(result, expr.dtype).flat[0]
 
 
-def length_of(start: Term, stop: Term, step: Term, values: Values) -> int | None:
-    first, last, stride = (value_of(bound, values) for bound in (start, stop, step))
-    if first is None or last is None or not stride:
-        return None
-    return max(0, -((int(first) - int(last)) // int(stride)))
-
-
 def _limited(op: ops.Loop, most: int) -> ops.Loop:
     if all(bound.op == "const" for bound in (op.start, op.stop, op.step)):
         return op.replace(stop=constant(np.int64(int(op.start.data) + most * int(op.step.data))))
     start, stop, step = (bound.astype(INT) for bound in (op.start, op.stop, op.step))
-    return op.replace(stop=start + np.minimum(-((start - stop) // step), np.int64(most)) * step)
+    return op.replace(stop=start + np.minimum(ops.trip_count(start, stop, step), np.int64(most)) * step)
 
 
 def shorten(body: Body, passes: int | None, values: Values) -> Shortened:
@@ -59,7 +52,7 @@ def shorten(body: Body, passes: int | None, values: Values) -> Shortened:
         if isinstance(op, ops.Barrier):
             item = item._replace(enabled=False)
         elif isinstance(op, ops.Loop) and passes is not None:
-            most, length = max(2, passes // inside), length_of(op.start, op.stop, op.step, values)
+            most, length = max(2, passes // inside), op.length(lambda bound: value_of(bound, values))
             too_long = length is None or length > most
             # A sweep may give a parameter a larger value than it has now.
             if too_long or any(bound.params for bound in (op.start, op.stop, op.step)):

@@ -1,13 +1,12 @@
 """What Numba would freeze into a function if it compiled it now.
 
-This is a key for one process, and is computed for every launch that is recorded. What a store keeps of a
-kernel is in `_python`.
+This is a key for one process, and is computed for every launch that is recorded. So it follows only what
+Numba can compile in, and keeps no paths, unlike the walk in `_python` that gives what a store keeps.
 """
 
 from __future__ import annotations
 
 import enum
-import functools
 import hashlib
 from collections.abc import Hashable
 from types import CodeType, FunctionType, ModuleType
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from numgraph._python.authors import declared_signatures
+from numgraph._python.names import environment, names_in
 
 _LIBRARIES = ("numba", "numpy", "math", "cmath", "operator", "builtins")
 
@@ -33,14 +33,6 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-@functools.lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[str, ...]:
-    """Return the names of globals and attributes, and the strings that `getattr` might be given."""
-    nested = [name for const in code.co_consts if isinstance(const, CodeType) for name in _names(const)]
-    strings = [const for const in code.co_consts if isinstance(const, str)] * ("getattr" in code.co_names)
-    return tuple(dict.fromkeys((*code.co_names, *nested, *strings)))
-
-
 def _is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
@@ -48,7 +40,7 @@ def _is_library(module_name: str | None) -> bool:
 class _Key:
     def __init__(self) -> None:
         self._seen: dict[int, int] = {}
-        self._names: dict[str, None] = {}
+        self._codes: list[CodeType] = []
         #: Modules and classes. One function can pass them to another, so the names of all functions count.
         self._namespaces: list[Any] = []
 
@@ -78,25 +70,22 @@ class _Key:
         return _Same(value)
 
     def function(self, func: FunctionType) -> Hashable:
-        names = _names(func.__code__)
-        self._names |= dict.fromkeys(names)
-        values = [func.__globals__[name] for name in names if name in func.__globals__]
-        for cell in func.__closure__ or ():
-            try:
-                values.append(cell.cell_contents)
-            except ValueError:
-                values.append(None)
-        values.append(func.__defaults__)
-        return func.__code__, func.__code__.co_filename, tuple(map(self.of, values))
+        self._codes.append(func.__code__)
+        values = tuple((name, self.of(value)) for name, value in environment(func).items())
+        return func.__code__, func.__code__.co_filename, values
+
+    def _members_named(self) -> list[tuple[int, str]]:
+        """List what the functions name in each namespace, as an attribute or in a string for `getattr`."""
+        named: set[str] = set()
+        for names in map(names_in, self._codes if self._namespaces else ()):
+            reflects = "getattr" in names.globals or "getattr" in names.attributes
+            named.update(names.attributes, names.strings if reflects else ())
+        namespaces = enumerate(map(vars, self._namespaces))
+        return [(n, name) for n, members in namespaces for name in sorted(named) if name in members]
 
     def members(self) -> Hashable:
         found: dict[tuple[int, str], Hashable] = {}
-        while named := [
-            (n, name)
-            for n, namespace in enumerate(self._namespaces)
-            for name in self._names
-            if name in vars(namespace) and (n, name) not in found
-        ]:
+        while named := [member for member in self._members_named() if member not in found]:
             found |= {(n, name): self.of(vars(self._namespaces[n])[name]) for n, name in named}
         return tuple(found.items())
 
