@@ -5,19 +5,19 @@ from __future__ import annotations
 import difflib
 import operator
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """Describe a value that was refused, briefly."""
     return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
 
 
-def integer(value: Any, what: str, least: int | None = None) -> int:
-    if isinstance(value, bool | np.bool_) or not isinstance(value, int | np.integer):
+def integer(value: object, what: str, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         hint = "; it is fixed when the graph is built, so to vary it, sweep a function that builds the graph"
         raise TypeError(f"{what} must be an integer, not {shown(value)}{hint * hasattr(value, 'weak')}")
     if least is not None and value < least:
@@ -25,20 +25,20 @@ def integer(value: Any, what: str, least: int | None = None) -> int:
     return operator.index(value)
 
 
-def integers(value: Any, what: str, least: int) -> tuple[int, ...]:
+def integers(value: object, what: str, least: int) -> tuple[int, ...]:
     """Read an integer, or a sequence of them, as a tuple."""
     if isinstance(value, tuple | list):
         return tuple(integer(item, f"each entry of {what}", least) for item in value)
     return (integer(value, what, least),)
 
 
-def flag(value: Any, what: str) -> bool:
+def flag(value: object, what: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{what} must be True or False, not {shown(value)}")
     return bool(value)
 
 
-def text(value: Any, what: str) -> str:
+def text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a string, not {shown(value)}")
     if not value:
@@ -46,13 +46,13 @@ def text(value: Any, what: str) -> str:
     return value
 
 
-def choice(value: Any, what: str, options: Collection[str]) -> str:
+def choice(value: object, what: str, options: Collection[str]) -> str:
     if text(value, what) not in options:
         raise ValueError(f"{what} must be one of {listed(options)}, not {value!r}")
     return str(value)
 
 
-def function(value: Any, what: str) -> Any:
+def function(value: object, what: str) -> Callable[..., Any]:
     if not callable(value):
         raise TypeError(f"{what} must be a function, not {shown(value)}")
     return value

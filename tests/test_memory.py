@@ -236,7 +236,7 @@ def test_an_allocation_cannot_be_read_or_disabled_from_outside(device):
 
 def test_a_graph_with_allocations_can_be_swept(device):
     g, _ = doubling_through()
-    g.launch(add, WARP, g._named["a"], g.param("x", 0.0))
+    g.launch(add, WARP, g.nodes[2].operands["dst"], g.param("x", 0.0))
     for strategy in ("update", "batch"):
         found = ng.sweep(g, {"x": [1.0, 2.0, 3.0]}, ["a"], device=device, strategy=strategy)
         assert found.a.values.tolist() == [(2 * FIRST + x).tolist() for x in (1, 2, 3)]

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -94,8 +94,8 @@ class Executable:
         self.device, self.device_name = opened.label, opened.name
         settings = Settings(specialize, checked=checks, optimize=check.flag(optimize, "optimize"))
         if self._tuning is not None:
-            self._tuning._warn_if_elsewhere(opened.name)
-            settings = self._tuning._settings(settings)
+            self._tuning._warn_if_elsewhere(opened.name)  # noqa: SLF001
+            settings = self._tuning._settings(settings)  # noqa: SLF001
         with traced("numgraph instantiate"):
             self._state: State | None = State(blueprint, opened, settings, device_launch)
         #: The graph that it was last made from, whose later parameters an update of a node may use.
@@ -110,7 +110,7 @@ class Executable:
         blueprint = draft.blueprint()
         if self._tuning is None:
             return blueprint
-        return blueprint._replace(body=self._tuning._applied(blueprint.body))
+        return blueprint._replace(body=self._tuning._applied(blueprint.body))  # noqa: SLF001
 
     @contextmanager
     def _open(self) -> Iterator[State]:
@@ -144,7 +144,7 @@ class Executable:
         with self._open() as state:
             state.wait()
 
-    def _set(self, state: State, params: dict[str, Any]) -> None:
+    def _set(self, state: State, params: dict[str, Number]) -> None:
         if params:
             state.set(read_values(state.blueprint.params, params))
             self._set_by_user.update(params)

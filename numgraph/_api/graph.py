@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import Any, cast
+from typing import Literal, cast, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from numgraph import _checks as check
 from numgraph._api.executable import Executable
-from numgraph._api.hints import After, ArrayLike, Data, Integer, Number, Scalar, Shape
+from numgraph._api.hints import After, ArrayLike, Data, Integer, KernelLike, Number, Scalar, Shape
 from numgraph._config import LaunchConfig
 from numgraph._errors import refusal
 from numgraph._graph import dot, ops
@@ -33,7 +33,7 @@ from numgraph._trace.nodes import Node
 from numgraph._trace.recording import current_builder, patches
 from numgraph._tune.tuning import Tuning
 
-MEMORY_TYPES = ("device", "host", "managed")
+MemoryType = Literal["device", "host", "managed"]
 
 
 class Graph(GraphHandle):
@@ -77,13 +77,13 @@ class Graph(GraphHandle):
         contents = host_copy(data, "data")
         self._builder.check_not_stale(data)
         check.element_type(contents.dtype, "the dtype of data")
-        return wrap(self._builder.adopt(array_of(contents), name))
+        return wrap(self._builder.declare(array_of(contents, **self._builder.marks(name))))
 
     def zeros(self, shape: Shape, dtype: DTypeLike = np.float64, name: str | None = None) -> Array:
         """Make an array that starts as zeros. Each executable has its own."""
         self._builder.check_declaration("g.zeros", name)
-        array = new_array(StorageKind.OWNED, check.integers(shape, "shape", 0), check.element_type(dtype))
-        return wrap(self._builder.adopt(array, name))
+        layout = check.integers(shape, "shape", 0), check.element_type(dtype)
+        return wrap(self._builder.declare(new_array(StorageKind.OWNED, *layout, **self._builder.marks(name))))
 
     def bind(self, array: ArrayLike, name: str | None = None) -> Array:
         """Use the caller's array, which all executables then share.
@@ -105,11 +105,17 @@ class Graph(GraphHandle):
         if value.dtype.kind not in "iu" or not value.on_host:
             raise TypeError(f"seed must be an integer or an integer parameter, not {check.shown(seed)}")
         seeding = value, check.integer(subsequence_start, "subsequence_start", 0)
-        array = new_array(StorageKind.OWNED, (check.integer(n, "n", 0),), STATE, seeding=seeding)
-        return wrap(self._builder.adopt(array, name))
+        shape, marks = (check.integer(n, "n", 0),), self._builder.marks(name)
+        array = new_array(StorageKind.OWNED, shape, STATE, seeding=seeding, **marks)
+        return wrap(self._builder.declare(array))
 
     def launch(
-        self, kernel: object, config: LaunchConfig, *args: object, after: After = (), name: str | None = None
+        self,
+        kernel: KernelLike,
+        config: LaunchConfig,
+        *args: object,
+        after: After = (),
+        name: str | None = None,
     ) -> Node:
         """Add a launch of a `@cuda.jit` kernel, a `Kernel` or a `cuda.core` kernel.
 
@@ -120,7 +126,7 @@ class Graph(GraphHandle):
     def fill(
         self,
         dst: ArrayLike,
-        value: Scalar | tuple[Any, ...] | str | bytes,
+        value: Scalar | tuple[object, ...] | str | bytes,
         *,
         after: After = (),
         name: str | None = None,
@@ -138,7 +144,7 @@ class Graph(GraphHandle):
 
     def reduce(
         self,
-        op: str,
+        op: Literal["sum", "min", "max"],
         src: ArrayLike,
         out: ArrayLike,
         axis: int | Sequence[int] | None = None,
@@ -158,7 +164,7 @@ class Graph(GraphHandle):
         dtype: DTypeLike,
         *,
         device: object = None,
-        memory_type: str = "device",
+        memory_type: MemoryType = "device",
         peer_access: Sequence[object] | None = None,
         after: After = (),
         name: str | None = None,
@@ -168,13 +174,14 @@ class Graph(GraphHandle):
         The array exists from here until `free`, or until the graph's end. `memory_type` is "device",
         "host" or "managed". `device` is the GPU that holds it; `peer_access` lists others that use it.
         """
-        array = new_array(StorageKind.ALLOCATED, check.integers(shape, "shape", 0), check.element_type(dtype))
+        layout = check.integers(shape, "shape", 0), check.element_type(dtype)
+        array = new_array(StorageKind.ALLOCATED, *layout, **self._builder.marks(name))
         if not isinstance(peer_access, list | tuple | None):
             raise TypeError(f"peer_access must be a list of devices, not {check.shown(peer_access)}")
         op = ops.Allocate(
             array,
             None if device is None else _ordinal(device, "device"),
-            check.choice(memory_type, "memory_type", MEMORY_TYPES),
+            check.choice(memory_type, "memory_type", get_args(MemoryType)),
             tuple(_ordinal(peer, "each entry of peer_access") for peer in peer_access or ()),
         )
         return wrap(self._builder.allocate(op, after, name))

@@ -255,12 +255,6 @@ class ArrayRef:
         sizes = check.integers(shape[0] if len(shape) == 1 else shape, "shape", -1)
         return self.derived(lambda shadow: shadow.reshape(sizes, copy=False))
 
-    def ravel(self) -> ArrayRef:
-        return self.reshape(-1)
-
-    def view(self, dtype: Any) -> ArrayRef:
-        return self.derived(lambda shadow: shadow.view(check.element_type(dtype)))
-
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""
         return f"<Array{name} {self.dtype} {self.shape}>"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from numgraph._graph.arrays import ArrayRef, host_view
 
@@ -21,7 +21,7 @@ class View:
     """An executable's array, for DLPack and the array interfaces. It keeps the memory alive."""
 
     def __init__(
-        self, array: ArrayRef, address: int, ordinal: int | None, owner: Any, wait: Callable[[], None]
+        self, array: ArrayRef, address: int, ordinal: int | None, owner: object, wait: Callable[[], None]
     ) -> None:
         self.shape, self.strides, self.dtype = array.shape, array.strides, array.dtype
         # On a GPU this NumPy array only describes the memory. Nothing reads through it.
@@ -43,15 +43,20 @@ class View:
         interface = self._interface(self._ordinal is not None, "__cuda_array_interface__")
         return interface | {"stream": None} | ({} if self._described.size else {"data": (0, False)})
 
-    def __array__(self, *_: Any, **__: Any) -> Any:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("this view is of GPU memory; use sim.read for a NumPy copy")
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (_CPU, 0) if self._ordinal is None else (_CUDA, self._ordinal)
 
     def __dlpack__(
-        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
-    ) -> Any:
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a view cannot be exported as a copy; use sim.read")
         self._wait()

@@ -140,7 +140,7 @@ def _leaves(label: str, expected: Any, value: Any) -> Iterator[Argument]:
         yield from _leaves(label, expected.dtype, _normalized(value.value, label))
     elif role in ("array", "record") and isinstance(value, ArrayRef) and _fits(value, expected, role):
         _check_alignment(label, value)
-        yield Argument(label, Role(role), value)
+        yield Argument(label, Role.ARRAY if role == "array" else Role.RECORD, value)
     elif role == "pointer" and isinstance(value, Term) and value.dtype.kind in "iu":
         yield Argument(label, Role.POINTER, _converted(value, np.dtype(np.uint64)))
     elif role in ("scalar", "enum") and (scalar := _scalar(value, typesystem.dtype_of(expected))) is not None:

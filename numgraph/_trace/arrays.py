@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
+from numgraph import _checks as check
 from numgraph._errors import NoValueError, refusal, user_line
 from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.expr import is_scalar
@@ -104,7 +105,7 @@ class Array:
 
     def view(self, dtype: DTypeLike) -> Array:
         """Return the same bytes as another dtype."""
-        return wrap(self._ref.view(dtype))
+        return wrap(self._ref.derived(lambda shadow: shadow.view(check.element_type(dtype))))
 
     def copy_to_device(self, ary: object, stream: object = 0) -> None:
         """Add a copy from another device array, as Numba's method of this name makes one."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
-from typing import Any
 
 from numgraph import _checks as check
 from numgraph._errors import raised, refusal, user_frame
@@ -80,7 +79,7 @@ class WhenNode(Node):
         self._entered[1].__enter__()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         node, arm = vars(self).pop("_entered")
         try:
             arm.__exit__(*exception)
@@ -99,7 +98,7 @@ class SwitchNode(Node):
         node.draft.between_cases.append(node.scope)
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         node, self._entered = self._entered, None
         assert node is not None
         node.draft.between_cases.pop()

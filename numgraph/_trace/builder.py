@@ -25,6 +25,7 @@ from numgraph._trace.foreign import as_array, checksum, host_copy, require_array
 from numgraph._trace.handles import GraphHandle
 from numgraph._trace.holders import Holders
 from numgraph._trace.nodes import Node, require_node
+from numgraph._trace.selftest import check_python
 
 
 class Builder(Draft):
@@ -99,25 +100,22 @@ class Builder(Draft):
             raise refusal(f"{what} inside a loop would make a new one in each pass; make it before the loop")
         self._check_new_name(name, parameter)
 
-    def _claimed(self, array: ArrayRef, name: str | None) -> ArrayRef:
-        """Return an array that was just made or viewed, as one of this graph's."""
-        own = dataclasses.replace(
-            array.storage, graph_serial=self.serial, name=name, ordinal=self._arrays_made
-        )
-        return array.replace(storage=own)
+    def marks(self, name: str | None) -> dict[str, Any]:
+        """Return the fields of a `Storage` that make it this graph's next array."""
+        return {"graph_serial": self.serial, "name": name, "ordinal": self._arrays_made}
 
-    def adopt(self, array: ArrayRef, name: str | None) -> ArrayRef:
-        array = self._claimed(array, name)
+    def declare(self, array: ArrayRef) -> ArrayRef:
+        """Take in an array that was made with `marks`."""
         self._arrays_made += 1
-        if name is not None:
-            self.named[name] = array
+        if array.name is not None:
+            self.named[array.name] = array
         return array
 
     def bind(self, array: Any, name: str | None = None) -> ArrayRef:
         self._check_new_name(name)
         view = require_array(array, "array")
         if not isinstance(array, Array):
-            view = self._claimed(view, name)
+            view = view.replace(storage=dataclasses.replace(view.storage, **self.marks(name)))
         if name is not None:
             if view.picks or view.storage.kind == StorageKind.ALLOCATED:
                 raise ValueError("an array that exists only during a run cannot be bound to a name")
@@ -125,8 +123,7 @@ class Builder(Draft):
         return view
 
     def allocate(self, op: ops.Allocate, after: Any, name: str | None) -> ArrayRef:
-        array = self._claimed(op.array, name)
-        node = self.add(op.replace(array=array), after, name)
+        array, node = op.array, self.add(op, after, name)
         edits.lifetimes[array.storage] = {ops.Allocate: (node.serial, node.line)}
         self._arrays_made += 1
         return array
@@ -154,6 +151,8 @@ class Builder(Draft):
     def add(self, op: ops.Op, after: Any = (), name: Any = None, cls: type[Node] = Node) -> DraftNode:
         """Append a node, which the user sees as a `cls`."""
         self.check_sound()
+        if cls is not Node:
+            check_python()
         scope = self.scope
         if scope in self.between_cases:
             raise refusal("inside `with g.switch(...) as s:`, all work must be inside a `with s.case(k):`")
@@ -163,7 +162,8 @@ class Builder(Draft):
         node = DraftNode(self, scope, op, None if name is None else check.text(name, "name"))
         edits.checked(node, op)
         edges = [self._edge(pred, node) for pred in self.nodes_in(after)]
-        self._watch_host_arrays(node)
+        if self.binds:
+            self._watch_host_arrays(node)
         for first, second in filter(None, edges):
             second.after |= {first.serial}
         if scope.original is not None and len(scope.nodes) < len(scope.original.nodes):
@@ -263,10 +263,9 @@ class Builder(Draft):
     def _writes_on_host(self, array: ArrayRef) -> bool:
         """Whether `array` is NumPy memory that an earlier node writes."""
         low, high = array.span
-        near = array.storage.kind == StorageKind.HOST and any(
-            a < high and low < b for a, b in self.host_spans
-        )
-        return near and self.uses(array, written_only=True)
+        if array.storage.kind != StorageKind.HOST:
+            return False
+        return any(a < high and low < b for a, b in self.host_spans) and self.uses(array, written_only=True)
 
     def check_not_stale(self, data: Any) -> None:
         array = as_array(data) if self in recording.builders else None

@@ -17,20 +17,20 @@ from numgraph._trace.draft import DraftNode
 
 #: Of allocated memory: the serial and the line of its `Allocate` and its `Free`. An embedded graph may use
 #: its parent's memory, so this is no part of one draft. A value must not lead back to its key.
-lifetimes: weakref.WeakKeyDictionary[Storage, dict[type[ops.Op], tuple[int, Line]]] = (
-    weakref.WeakKeyDictionary()
-)
+lifetimes = weakref.WeakKeyDictionary[Storage, dict[type[ops.Op], tuple[int, Line]]]()
 
 
 def checked(node: DraftNode, op: ops.Op) -> ops.Op:
     """Refuse an op that cannot stand where this node stands."""
-    item = Item(node.serial, op, node.line)
-    held = list(walk_once(item)) if isinstance(op, ops.Embed) else [item]
+    held = [op]
+    if isinstance(op, ops.Embed):
+        held = [item.op for item in walk_once(Item(node.serial, op, node.line))]
+    own = {inner.array.storage for inner in held if isinstance(inner, ops.Allocate)}
     if node.scope.depth:
         for inner in held:
-            if inner.op.top_level:
+            if inner.top_level:
                 raise refusal(
-                    f"a {inner.op.kind} node cannot be inside a loop or a branch, as CUDA bars it there. "
+                    f"a {inner.kind} node cannot be inside a loop or a branch, as CUDA bars it there. "
                     "Put it before or after, or run the loop in parts: each run goes on from the last."
                 )
     if isinstance(op, ops.Embed) and node.draft.serial in op.child.graph_serials:
@@ -45,8 +45,7 @@ def checked(node: DraftNode, op: ops.Op) -> ops.Op:
             )
         if origin.serial > node.serial:
             raise refusal(f"the element from {origin.line} is read after this node runs; index it before")
-    own = {inner.op.array.storage for inner in held if isinstance(inner.op, ops.Allocate)}
-    for array, written in (pair for inner in held for pair in inner.op.arrays()):
+    for array, written in [pair for inner in held for pair in inner.arrays()]:
         node.draft.binds |= array.storage.foreign
         if written and array.storage.kind == StorageKind.HOST:
             node.draft.host_spans.add(array.span)

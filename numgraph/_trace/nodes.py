@@ -61,7 +61,7 @@ class Node(NodeHandle):
     def succ(self, nodes: Iterable[Node]) -> None:
         _Neighbours(self._node, incoming=False).become(nodes)
 
-    def update(self, **changes: Any) -> None:
+    def update(self, **changes: object) -> None:
         """Change some operands, named as in the call that made the node.
 
         A kernel node takes `kernel=`, `config=` and `args=`; a copy `dst=` and `src=`; a fill `dst=`
