@@ -84,3 +84,27 @@ def test_auto_against_each_strategy(note, size, counts):
             f"Auto, {size}², {count} points: chose {results['auto'].strategy}, "
             f"{times['auto'] / best:.2f}x the best ({listed})"
         )
+
+
+@cuda.jit
+def stores_first(u, v, u_next, v_next, feed, kill):
+    j, i = cuda.grid(2)
+    if i < u.shape[0] and j < u.shape[1]:
+        a, b = u[i, j], v[i, j]
+        reaction = a * b * b
+        around = gray_scott.laplacian(u, i, j)
+        u_next[i, j] = a + (gray_scott.DIFFUSION_U * around - reaction + feed * (float32(1) - a))
+        around = gray_scott.laplacian(v, i, j)
+        v_next[i, j] = b + (gray_scott.DIFFUSION_V * around + reaction - (feed + kill) * b)
+
+
+def test_the_order_of_statements_costs_nothing(race, monkeypatch):
+    points, usual = {"feed": np.linspace(0.02, 0.06, 1024)}, gray_scott.build(64, 4000)
+    monkeypatch.setattr(gray_scott, "react", stores_first)
+    with (
+        ng.Sweep(usual, ["v"], progress=False) as gallery,
+        ng.Sweep(gray_scott.build(64, 4000), ["v"], progress=False) as reordered,
+    ):
+        contenders = {"the gallery's": lambda: gallery(points), "storing u first": lambda: reordered(points)}
+        results = race("Gray-Scott, 64², 4,000 steps, 1,024 points, by the kernel", contenders)
+    np.testing.assert_array_equal(*(result.v for result in results.values()))

@@ -187,4 +187,4 @@ def sweep(
         checks=checks,
         optimize=optimize,
     ) as opened:
-        return opened._run(points, once=True)
+        return opened._run(points, once=True)  # noqa: SLF001

@@ -145,7 +145,7 @@ class CpuRunner:
                     f"a cooperative launch needs all its threads at once, and only {_MOST_COOPERATIVE} fit",
                 )
             for argument in step.launch.arguments:
-                if argument.role == "pointer" and not _can_reach(argument.value):
+                if argument.role == ops.Role.POINTER and not _can_reach(argument.value):
                     raise GraphError(
                         f"the CPU device cannot use {argument.label}, a pointer to GPU memory or to none; "
                         f"pass an array: g.array(data)\n  at {step.line}"

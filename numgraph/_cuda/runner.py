@@ -13,6 +13,7 @@ from numgraph._driver import interop
 from numgraph._driver.calls import add_node, call, cu, error_for
 from numgraph._driver.context import Resource
 from numgraph._errors import DeviceError, GraphError
+from numgraph._graph.arrays import StorageKind
 from numgraph._plan.steps import Block, Cell, Conditional, Entry, Predicate
 from numgraph._run.placement import Placement
 
@@ -140,7 +141,9 @@ class CudaRunner:
                 for old, new in pairs
                 if isinstance(old.step, Conditional) and isinstance(new.step, Conditional)
             }
-            allocated = {s: address for s, address in self._placement.bases.items() if s.kind == "allocated"}
+            allocated = {
+                s: address for s, address in self._placement.bases.items() if s.kind == StorageKind.ALLOCATED
+            }
             placement.bases |= allocated
             done: list[AnyNode] = []
             try:

@@ -58,6 +58,10 @@ class Kernel:
         return f"<Kernel {self.name}({', '.join(map(str, self.signature))}) for {self.arch}>"
 
 
+def code_of(kernel: Kernel) -> Code:
+    return kernel._code  # noqa: SLF001
+
+
 class Linked:
     """The result of `ng.link`. It can be pickled, and can be an input of another link.
 
@@ -102,11 +106,7 @@ class Linked:
         return f"<Linked {self.kind} of {len(self.code)} bytes for {self.arch}>"
 
 
-def code_of(kernel: Kernel) -> Code:
-    return kernel._code
-
-
 def read_inputs(values: Iterable[object]) -> list[Piece]:
     """Read the inputs of a link, among which may be earlier links."""
-    groups = (value._pieces if isinstance(value, Linked) else [read_piece(value)] for value in values)
+    groups = (value._pieces if isinstance(value, Linked) else [read_piece(value)] for value in values)  # noqa: SLF001
     return [with_headers(piece) for group in groups for piece in group]

@@ -90,7 +90,8 @@ class Unit:
         return self.run(["always_inliner", "global_dead_code_eliminate"])
 
     def model(self) -> model.Module:
-        return model.read(str(self.run(["instruction_namer"])._module))
+        self.run(["instruction_namer"])
+        return model.read(str(self._module))
 
     def jit(self, name: str) -> Native:
         """Optimize for the host, and compile."""

@@ -9,9 +9,8 @@ import numpy as np
 
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, Storage, host_view
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, all_bytes
 from numgraph._graph.blueprint import Body, arrays_in, map_items, walk
-from numgraph._measure.running import all_bytes
 from numgraph._measure.stepping import UNTIMED, node_times
 from numgraph._plan.steps import Call
 from numgraph._run.device import Device
@@ -32,25 +31,16 @@ def _copy_of(state: State) -> Body:
     body = state.blueprint.body
     for item in walk(*body.items):
         for argument in item.op.arguments if isinstance(item.op, ops.Launch) else ():
-            if argument.role == "pointer" and argument.written:
+            if argument.role == ops.Role.POINTER and argument.written:
                 raise refusal(
                     f"{argument.label} is a raw pointer, so a profile could not leave its memory as it was. "
                     "Pass it to the kernel as an array.",
                     item.line,
                 )
     arrays = {array.key: array for array, _ in arrays_in(*body.items)}.values()
-    mirrors = Mirrors(arrays, ("host", "device"), "owned")
-    for mirror in mirrors.all:
-        mirror.storage.initial = np.zeros(mirror.storage.nbytes, np.uint8)
-    copies: dict[Storage, Storage] = {}
-    for array in arrays:
-        storage = array.storage
-        if storage.foreign and array.size:
-            stand_in = mirrors.rename(array)
-            assert stand_in.storage.initial is not None
-            host_view(array, stand_in.storage.initial.ctypes.data + stand_in.address)[...] = state.read(array)
-        elif storage.kind == "owned" and storage not in copies:
-            copies[storage] = Storage("owned", storage.nbytes, initial=state.read(all_bytes(storage)))
+    mirrors = Mirrors(arrays, copied=True)
+    owned = dict.fromkeys(array.storage for array in arrays if array.storage.kind == StorageKind.OWNED)
+    copies = {s: Storage(StorageKind.OWNED, s.nbytes, initial=state.read(all_bytes(s))) for s in owned}
 
     def rename(array: ArrayRef) -> ArrayRef:
         return mirrors.rename(array.replace(storage=copies.get(array.storage, array.storage)))

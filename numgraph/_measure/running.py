@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from numgraph._graph.arrays import ArrayRef, Storage, host_buffer
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, host_buffer
 from numgraph._graph.blueprint import Body, arrays_in
 from numgraph._plan.steps import Program
 from numgraph._run.device import Events
@@ -23,10 +23,6 @@ def finishing(machine: Machine) -> Iterator[None]:
     except BaseException:
         machine.stream.abandon(True)
         raise
-
-
-def all_bytes(storage: Storage) -> ArrayRef:
-    return ArrayRef(storage, 0, (storage.nbytes,), (1,), np.dtype(np.uint8))
 
 
 def fetch(machine: Machine, array: ArrayRef, values: Values) -> np.ndarray:
@@ -60,7 +56,7 @@ def timed_launch(machine: Machine, events: Events | None, in_graph: bool = False
 
 def written_storages(body: Body) -> list[Storage]:
     arrays = (array for array, written in arrays_in(*body.items) if written)
-    return list(dict.fromkeys(array.storage for array in arrays if array.storage.kind == "owned"))
+    return list(dict.fromkeys(array.storage for array in arrays if array.storage.kind == StorageKind.OWNED))
 
 
 class GraphRun:

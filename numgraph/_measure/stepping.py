@@ -12,11 +12,11 @@ import numpy as np
 
 from numgraph._errors import Line
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, Storage
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, all_bytes
 from numgraph._graph.blueprint import Body, Item, sorted_items, walk
 from numgraph._graph.expr import Origin, Term, constant, substituted
-from numgraph._measure.running import all_bytes, fetch, timed_launch, written_storages
-from numgraph._measure.shorten import length_of, value_of
+from numgraph._measure.running import fetch, timed_launch, written_storages
+from numgraph._measure.shorten import value_of
 from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Settings
 from numgraph._run.device import Device
@@ -52,8 +52,8 @@ class _Stepper:
 
     def place(self, array: ArrayRef) -> ArrayRef:
         storage = array.storage
-        if storage.kind == "allocated":
-            storage = self._allocated.setdefault(storage, Storage("owned", storage.nbytes))
+        if storage.kind == StorageKind.ALLOCATED:
+            storage = self._allocated.setdefault(storage, Storage(StorageKind.OWNED, storage.nbytes))
         picks = tuple(pick._replace(position=self.lower(pick.position)) for pick in array.picks)
         return array.replace(storage=storage, picks=picks)
 
@@ -99,7 +99,7 @@ class _Stepper:
 
     def _loop(self, op: ops.Loop, body: Body, position: int, runs: int) -> None:
         """Run the first pass, and leave the arrays as a loop of one pass would."""
-        length = length_of(self.lower(op.start), self.lower(op.stop), self.lower(op.step), self.values)
+        length = op.length(lambda bound: value_of(self.lower(bound), self.values))
         if not length:
             return
         assert op.index is not None

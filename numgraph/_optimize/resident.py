@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numgraph._config import MAX_THREADS, LaunchConfig, launch_threads
 from numgraph._errors import Line
-from numgraph._graph.arrays import Storage
+from numgraph._graph.arrays import Storage, StorageKind
 from numgraph._graph.blueprint import Body, Item, walk
 from numgraph._graph.ops import Launch
 from numgraph._kernel.code import Code, Options
@@ -69,7 +69,7 @@ def _state(launches: Iterable[Launch], exposed: Collection[Storage], room: int) 
         for array, _ in launch.arrays()
         if not array.picks and array.storage.nbytes <= _BYTES_PER_THREAD * launch_threads(launch.config)
     }
-    state = {storage for storage in state if storage.kind != "owned" and storage not in exposed}
+    state = {storage for storage in state if storage.kind != StorageKind.OWNED and storage not in exposed}
     if sum(map(stride_of, state)) > room:
         needed = sum(storage.nbytes for storage in state)
         raise Unfit(f"a point's state takes {needed:,} bytes, and a block has room for {room:,}")
@@ -83,7 +83,9 @@ def _homes(
     size = PREDICATE_BYTES * sum(isinstance(step, Conditional) for step in program.block.walk())
     size += -size % 16
     state, offsets = _state(launches, exposed, room - size), {}
-    candidates = [s for s in program.storages if s.kind != "owned" and s not in (*exposed, program.status)]
+    candidates = [
+        s for s in program.storages if s.kind != StorageKind.OWNED and s not in (*exposed, program.status)
+    ]
     for storage in sorted(candidates, key=lambda storage: (storage not in state, storage.nbytes)):
         # Large snapshots stay in device memory, which leaves room for more points on each multiprocessor.
         if storage in state or (storage.nbytes <= room // 16 and size + stride_of(storage) <= room):

@@ -10,8 +10,8 @@ import hashlib
 from collections.abc import Hashable
 
 from numgraph._config import launch_threads
-from numgraph._graph.arrays import ArrayRef, Storage, all_bytes
-from numgraph._graph.ops import Argument, Given, Launch
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, all_bytes
+from numgraph._graph.ops import Argument, Given, Launch, Role
 from numgraph._kernel import threads, toolkit
 from numgraph._kernel.code import NormalForm, RegionCode
 from numgraph._kernel.entry import run_control
@@ -68,10 +68,10 @@ class _Parameters:
             a.written and a.space == space and a.low < high and low < a.high
             for a in self.program.block.touched
         )
-        if array.storage.kind == "allocated" and self.region.scope == Extent.BLOCK:
+        if array.storage.kind == StorageKind.ALLOCATED and self.region.scope == Extent.BLOCK:
             # Its allocation is inside the region, which cannot allocate.
-            array = all_bytes(Storage("scratch", array.nbytes, padded=True))
-        return self.get(key, Slot("i8*", Part.ADDRESS), Argument("an array", "record", array, written))
+            array = all_bytes(Storage(StorageKind.SCRATCH, array.nbytes, padded=True))
+        return self.get(key, Slot("i8*", Part.ADDRESS), Argument("an array", Role.RECORD, array, written))
 
     def address(self, array: ArrayRef) -> Value:
         if array.storage is self.program.status:
@@ -86,14 +86,16 @@ class _Parameters:
             return self.get((Part.SITE, index), Slot(type_, Part.SITE, number=index))
         if isinstance(operand, bytes):
             # Constants stay arguments, so that an update needs no compile.
-            return self.get((place, operand), Slot(type_, Part.VALUE), Argument("a number", "bytes", operand))
+            return self.get(
+                (place, operand), Slot(type_, Part.VALUE), Argument("a number", Role.BYTES, operand)
+            )
         term, slot = self.program.cells[operand.position], Slot(type_, Part.CELL, number=operand.offset)
         if term.op == "param" and term.data in self.region.outline.outer:
             term, slot = (
                 self.region.outline.outer[term.data],
                 Slot(type_, Part.VALUE, number=bool(operand.offset)),
             )
-        return self.get((type_, operand), slot, Argument("an expression", "scalar", term))
+        return self.get((type_, operand), slot, Argument("an expression", Role.SCALAR, term))
 
 
 class _Writer:

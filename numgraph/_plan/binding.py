@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numgraph._graph.arrays import ArrayRef, Storage
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind
 from numgraph._graph.expr import Term
 from numgraph._graph.ops import Launch
 from numgraph._kernel.code import RegionCode
@@ -45,10 +45,12 @@ def _bytes(number: int) -> bytes:
 
 def bind(block: Block, settings: Settings, varying: Iterable[Any]) -> Program:
     """Give every entry in `block` its stub and operands, and gather what they share."""
-    status = Storage("scratch", STATUS.itemsize)
+    status = Storage(StorageKind.SCRATCH, STATUS.itemsize)
     spaces = {access.space for access in block.touched if isinstance(access.space, Storage)}
     replicated = (
-        {*varying, *(s for s in spaces if s.kind == "scratch"), status} if settings.batched else set()
+        {*varying, *(s for s in spaces if s.kind == StorageKind.SCRATCH), status}
+        if settings.batched
+        else set()
     )
     program = Program(block, settings, [], {}, status, [], [], replicated)
     tables = _Tables(program)
@@ -180,7 +182,7 @@ class _Binder(Arithmetic):
         if not (self.settings.swept or frozenset()).intersection(expr.params):
             return self.operand(kind, Cell(self.tables.position(program.cells, expr, expr.key), offset))
         if expr.key not in program.columns:
-            program.columns[expr.key] = expr, Storage("scratch", CELL_BYTES)
+            program.columns[expr.key] = expr, Storage(StorageKind.SCRATCH, CELL_BYTES)
             program.replicated.add(program.columns[expr.key][1])
         return self.load(ArrayRef(program.columns[expr.key][1], offset, (), (), np.dtype(kind)))[0]
 

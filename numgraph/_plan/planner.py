@@ -12,7 +12,7 @@ import numpy as np
 
 from numgraph._errors import refusal
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, Storage, overlap
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, overlap
 from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in, sorted_items, walk
 from numgraph._graph.expr import Origin, Term, constant, substituted
 from numgraph._graph.rotation import Rotation
@@ -69,7 +69,7 @@ class Planner:
     def place(self, array: ArrayRef) -> ArrayRef:
         array = self._rename(array)
         # The planner of the whole graph sees the arrays of a part that is planned by itself.
-        if array.storage.kind == "allocated" and array.storage not in self.live and self._whole:
+        if array.storage.kind == StorageKind.ALLOCATED and array.storage not in self.live and self._whole:
             raise refusal(f"{array} is used outside its lifetime", self.out.item.line)
         if not array.picks:
             return array

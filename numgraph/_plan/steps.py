@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numgraph._config import LaunchConfig
 from numgraph._errors import Line
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, Storage
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind
 from numgraph._graph.expr import Term
 from numgraph._graph.order import Access, Tracker, accesses
 from numgraph._kernel.faults import Site
@@ -237,7 +237,7 @@ _ALLOCATION_UNIT = 512
 
 def stride_of(storage: Storage, padding: bool = True) -> int:
     """Return the distance from one point's copy of `storage` to the next, or to what follows it."""
-    if padding and (storage.padded or storage.kind == "allocated"):
+    if padding and (storage.padded or storage.kind == StorageKind.ALLOCATED):
         unit = _ALLOCATION_UNIT
     else:
         unit = 256 if storage.nbytes > 2048 else 16

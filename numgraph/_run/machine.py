@@ -10,7 +10,7 @@ import numpy as np
 
 from numgraph._errors import OutOfMemoryError
 from numgraph._graph import ops
-from numgraph._graph.arrays import Storage
+from numgraph._graph.arrays import Storage, StorageKind
 from numgraph._graph.random import seeded_states
 from numgraph._kernel.faults import STATUS
 from numgraph._plan import host
@@ -82,14 +82,16 @@ class Machine:
     def load(self, program: Program, values: Values, device_launch: bool = False) -> None:
         """Make `program` the one that runs: in place if only operands differ. A failure changes nothing."""
         check_launches(program, self.device)
-        owned = {s: self.memory_of(s, values) for s in program.storages if s.kind == "owned"}
+        owned = {s: self.memory_of(s, values) for s in program.storages if s.kind == StorageKind.OWNED}
         # Allocation nodes serve one point on a GPU. Elsewhere their memory is set aside beforehand.
         by_nodes = self.device.limits.allocation_nodes and not program.settings.batched
         if by_nodes:
             self._check_allocations(program)
         offsets, size = {}, 0
         for storage in program.storages:
-            if storage.kind == "scratch" or (storage.kind == "allocated" and not by_nodes):
+            if storage.kind == StorageKind.SCRATCH or (
+                storage.kind == StorageKind.ALLOCATED and not by_nodes
+            ):
                 size += -size % 256 if storage.nbytes > 2048 else 0
                 offsets[storage], size = size, size + stride_of(storage) * self.capacity
         scratch = (

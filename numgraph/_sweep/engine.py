@@ -21,7 +21,7 @@ from numgraph._run.machine import Machine, first_states
 from numgraph._run.values import defaults
 from numgraph._sweep import strategies
 from numgraph._sweep.recipe import Recipe
-from numgraph._sweep.strategies import Tuned
+from numgraph._sweep.strategies import Strategy, Tuned
 
 #: For each swept parameter and each given array: a row for each point.
 Columns = Mapping[str, np.ndarray]
@@ -110,7 +110,7 @@ class Engine:
         self,
         recipe: Recipe,
         device: Device,
-        strategy: str,
+        strategy: Strategy,
         settings: Settings,
         points: int | None,
         tuned: Tuned,
@@ -120,11 +120,10 @@ class Engine:
         )
         #: The entries that hold the user's kernels, each of which is one compile.
         stubs = (step.stub for step in program.block.walk() if isinstance(step, Call))
-        users, resident = recipe.codes, self.choice.strategy == "resident"
+        users, resident = recipe.codes, self.choice.strategy == Strategy.RESIDENT
         self.stubs = {
             s for s in stubs if resident or (s.code and any(code in users for code in s.code.kernels))
         }
-        self.explain = program.explain
         self._width, self.capacity = strategies.lanes_and_capacity(
             self.choice.strategy, recipe, program, device, points, tuned
         )

@@ -11,17 +11,13 @@ import numpy as np
 
 from numgraph._errors import Line
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, Storage, new_array
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, all_bytes, new_array
 from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, walk
 from numgraph._kernel.code import Code
 from numgraph._sweep.model import Model
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 16
-
-
-def all_bytes(storage: Storage) -> ArrayRef:
-    return ArrayRef(storage, 0, (storage.nbytes,), (1,), _BYTE)
 
 
 def result_type(model: Model, outputs: Sequence[str]) -> np.dtype:
@@ -42,7 +38,7 @@ class Recipe:
     ) -> None:
         self.model, self.swept = model, frozenset(swept)
         used = [*arrays_in(*model.body.items), *((model.named[name], False) for name in outputs)]
-        owned = dict.fromkeys(array.storage for array, _ in used if array.storage.kind == "owned")
+        owned = dict.fromkeys(array.storage for array, _ in used if array.storage.kind == StorageKind.OWNED)
         seeded = [
             s for s in owned if s.seeding is not None and not self.swept.isdisjoint(s.seeding[0].params)
         ]
@@ -52,12 +48,16 @@ class Recipe:
         ]
         #: Each point's own copy of what is written or swept. All points share the rest.
         self.working = {
-            s: Storage("scratch", s.nbytes, padded=True) for s in (*changing, *seeded) if s.kind == "owned"
+            s: Storage(StorageKind.SCRATCH, s.nbytes, padded=True)
+            for s in (*changing, *seeded)
+            if s.kind == StorageKind.OWNED
         }
         #: Where the host puts each point's random states, and its first contents of `given`.
-        self.seeded = {storage: Storage("scratch", storage.nbytes) for storage in seeded}
-        self.inputs = {name: new_array("scratch", array.shape, array.dtype) for name, array in given.items()}
-        self.results = new_array("scratch", (), result_type(model, outputs))
+        self.seeded = {storage: Storage(StorageKind.SCRATCH, storage.nbytes) for storage in seeded}
+        self.inputs = {
+            name: new_array(StorageKind.SCRATCH, array.shape, array.dtype) for name, array in given.items()
+        }
+        self.results = new_array(StorageKind.SCRATCH, (), result_type(model, outputs))
 
         steps: list[ops.Op] = [self._restore(storage) for storage in self.working]
         steps += [ops.Copy(self._own(array), self.inputs[name]) for name, array in given.items()]

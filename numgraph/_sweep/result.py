@@ -140,4 +140,4 @@ def _assembled(variables: dict[str, Any], coords: dict[str, Any], attrs: Mapping
             made |= indexes[name].create_variables()
         else:
             made[name] = xarray.Variable((dim,), values, fastpath=True)
-    return xarray.Dataset._construct_direct(made, set(coords), attrs=dict(attrs), indexes=indexes)
+    return xarray.Dataset._construct_direct(made, set(coords), attrs=dict(attrs), indexes=indexes)  # noqa: SLF001

@@ -21,6 +21,7 @@ from numgraph._sweep.model import Model
 from numgraph._sweep.outcome import Outcome, finish
 from numgraph._sweep.recipe import Recipe
 from numgraph._sweep.result import Rows
+from numgraph._sweep.strategies import Choice, Strategy
 
 #: The graphs of a model function are built so many at a time, or as many as hold so many bytes.
 _MOST_MEMBERS, _MOST_BYTES = 1024, 2**28
@@ -34,8 +35,8 @@ class Request:
     study: Study
     #: Whether no larger call will follow, so that engines may be sized for this one.
     once: bool
-    #: The strategies that were used, each with the reason why no faster one was.
-    choices: dict[str, str] = field(default_factory=dict)
+    #: The first choice of each strategy that was used.
+    choices: dict[str, Choice] = field(default_factory=dict)
     compiles: int = 0
 
 
@@ -104,13 +105,15 @@ class Solver(PointSolver):
             self._fixed.pop(self._engines.popitem(last=False)[0], None)
         job, size = self.job, points if request.once else None
         settings = Settings(job.specialize, checked=job.checks, optimize=job.optimize)
-        engine = self._engines[key] = Engine(recipe, self.device, job.strategy, settings, size, job.tuned)
+        engine = self._engines[key] = Engine(
+            recipe, self.device, Strategy(job.strategy), settings, size, job.tuned
+        )
         request.compiles += len(engine.stubs - self._stubs)
         self._stubs |= engine.stubs
 
     def _use_engine(self, request: Request, key: Hashable) -> Engine:
         self._engines.move_to_end(key)
-        request.choices.setdefault(*self._engines[key].choice)
+        request.choices.setdefault(self._engines[key].choice.strategy, self._engines[key].choice)
         return self._engines[key]
 
     def _by_family(self, request: Request, span: range) -> Iterator[Batch]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 import re
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from numgraph._config import MAX_GRID, launch_threads
 from numgraph._errors import GraphError, warn
 from numgraph._graph import ops
+from numgraph._graph.arrays import StorageKind
 from numgraph._graph.blueprint import walk
 from numgraph._kernel.code import Code
 from numgraph._kernel.entry import link_entry
@@ -22,7 +24,15 @@ from numgraph._plan.steps import Call, Program, Settings, stride_of
 from numgraph._run.device import Device
 from numgraph._sweep.recipe import Recipe
 
-STRATEGIES = ("auto", "resident", "batch", "update")
+
+class Strategy(enum.StrEnum):
+    AUTO = "auto"
+    RESIDENT = "resident"
+    BATCH = "batch"
+    UPDATE = "update"
+
+
+STRATEGIES = tuple(strategy.value for strategy in Strategy)
 
 #: A batch stacks its points along z, which only Numba's own code can be kept from seeing.
 _SEES_Z = r"%n?(ctaid|clusterid)(?!\.[xy])"
@@ -30,7 +40,7 @@ _SEES_Z = r"%n?(ctaid|clusterid)(?!\.[xy])"
 _LOOSE_ARITHMETIC = r"\b(fma(?=\.rn)|mul|add|sub)(?:(?<=fma)\.rn)?(?:\.ftz|\.sat)*\.b?f\d"
 #: While one lane's results travel the others compute, and they fill the gaps between each other's
 #: launches. A GPU has eight hardware queues; with more streams, while nodes wait for one another.
-_LANES = {"resident": 4, "batch": 2, "update": 8}
+_LANES = {Strategy.RESIDENT: 4, Strategy.BATCH: 2, Strategy.UPDATE: 8}
 #: The share of the cache that the state of all lanes may take, and the threads that keep a GPU busy.
 _CACHE_SHARE, _BUSY_THREADS = 0.5, 2**19
 #: Launches that keep the GPU busy hide the cost of a while node, so their loops need less unrolling.
@@ -43,9 +53,11 @@ _PASSES_PER_NODE, _LEAST_UNROLL = 32, 8
 
 
 class Choice(NamedTuple):
-    strategy: str
+    strategy: Strategy
     #: Why no faster strategy was taken; empty if there is none.
     reason: str
+    #: What the optimiser did, with a line for each kernel node.
+    explanation: str
 
 
 class Tuned(NamedTuple):
@@ -109,59 +121,72 @@ def _unroll(recipe: Recipe, batched: bool, points: int | None) -> int:
     most = _BUSY_UNROLL if batched and chunks >= 1 else Settings.unroll
     if points is None:
         return most
-    rounds = max(1, min(chunks, points) if batched else points / _LANES["update"])
+    rounds = max(1, min(chunks, points) if batched else points / _LANES[Strategy.UPDATE])
     return int(max(_LEAST_UNROLL, min(most, math.sqrt(rounds * launches_in(recipe.body) / _PASSES_PER_NODE))))
 
 
+def _chosen(strategy: Strategy, reason: str, program: Program) -> tuple[Choice, Program]:
+    lines = dict.fromkeys(f"{node}: {how}. {notes}" for node, how, notes in program.explain())
+    return Choice(strategy, reason, "\n".join(lines)), program
+
+
 def choose(
-    wanted: str, recipe: Recipe, limits: Limits, settings: Settings, points: int | None, unroll: int | None
+    wanted: Strategy,
+    recipe: Recipe,
+    limits: Limits,
+    settings: Settings,
+    points: int | None,
+    unroll: int | None,
 ) -> tuple[Choice, Program]:
     """Plan the strategy that is wanted, or the fastest that is valid. `points` is `None` if it will vary."""
     strategy, reason = wanted, "it was asked for"
-    problem = None if wanted == "update" else _against_batch(recipe, limits)
-    if wanted in ("auto", "resident") and problem is None:
+    problem = None if wanted == Strategy.UPDATE else _against_batch(recipe, limits)
+    if wanted in (Strategy.AUTO, Strategy.RESIDENT) and problem is None:
         residence = Residence(
-            [*recipe.incoming, recipe.results.storage], (points or 1) if wanted == "auto" else None
+            [*recipe.incoming, recipe.results.storage], (points or 1) if wanted == Strategy.AUTO else None
         )
         try:
-            if wanted == "auto" and not settings.optimize:
+            if wanted == Strategy.AUTO and not settings.optimize:
                 raise Unfit("optimize is False")
             batch = dataclasses.replace(settings, swept=recipe.swept)
-            return Choice("resident", ""), lower(recipe.body, batch, limits, residence=residence)
+            return _chosen(Strategy.RESIDENT, "", lower(recipe.body, batch, limits, residence=residence))
         except Unfit as unfit:
-            strategy, reason = "batch", f"not 'resident': {unfit}"
-            problem = str(unfit) if wanted == "resident" and not isinstance(unfit, Unpinned) else None
+            strategy, reason = Strategy.BATCH, f"not 'resident': {unfit}"
+            problem = str(unfit) if wanted == Strategy.RESIDENT and not isinstance(unfit, Unpinned) else None
             if points == 1 and limits.queues:
-                strategy, reason = "update", f"{reason}; and one point needs no 'batch'"
+                strategy, reason = Strategy.UPDATE, f"{reason}; and one point needs no 'batch'"
     if problem is not None:
-        if wanted != "auto":
-            raise GraphError(f"strategy {wanted!r} cannot serve this graph: {problem}. Use strategy='auto'.")
-        strategy, reason = "update", f"neither 'resident' nor 'batch': {problem}"
-    for code in recipe.codes if strategy == "batch" and settings.specialize else ():
+        if wanted != Strategy.AUTO:
+            raise GraphError(f"strategy '{wanted}' cannot serve this graph: {problem}. Use strategy='auto'.")
+        strategy, reason = Strategy.UPDATE, f"neither 'resident' nor 'batch': {problem}"
+    for code in recipe.codes if strategy == Strategy.BATCH and settings.specialize else ():
         if _may_round_otherwise(code, limits):
-            strategy, reason = "update", f"{code} {code.unpinnable}, so a batch could change its last bits"
+            strategy, reason = (
+                Strategy.UPDATE,
+                f"{code} {code.unpinnable}, so a batch could change its last bits",
+            )
             break
-    if wanted not in ("auto", strategy):
-        warn(f"strategy {strategy!r} takes the place of {wanted!r}, and gives Numba's own bits: {reason}")
-    batched = strategy == "batch"
+    if wanted not in (Strategy.AUTO, strategy):
+        warn(f"strategy '{strategy}' takes the place of '{wanted}', and gives Numba's own bits: {reason}")
+    batched = strategy == Strategy.BATCH
     unroll = unroll or _unroll(recipe, batched, points)
     settings = dataclasses.replace(settings, swept=recipe.swept if batched else None, unroll=unroll)
-    return Choice(strategy, reason), lower(recipe.body, settings, limits)
+    return _chosen(strategy, reason, lower(recipe.body, settings, limits))
 
 
 def lanes_and_capacity(
-    strategy: str, recipe: Recipe, program: Program, device: Device, points: int | None, tuned: Tuned
+    strategy: Strategy, recipe: Recipe, program: Program, device: Device, points: int | None, tuned: Tuned
 ) -> tuple[int, int]:
     """Return how many executables to run side by side, and the points that each takes at once."""
     on_gpu, threads = device.limits.queues > 0, _largest_launch(recipe)
     lanes = _LANES[strategy] if on_gpu else device.limits.processors
-    if strategy == "update" and on_gpu and threads >= _BUSY_THREADS:
+    if strategy == Strategy.UPDATE and on_gpu and threads >= _BUSY_THREADS:
         lanes = 2
-    each = sum(stride_of(storage) for storage in program.storages if storage.kind != "owned")
-    shared = sum(storage.nbytes for storage in program.storages if storage.kind == "owned")
+    each = sum(stride_of(storage) for storage in program.storages if storage.kind != StorageKind.OWNED)
+    shared = sum(storage.nbytes for storage in program.storages if storage.kind == StorageKind.OWNED)
     room = max(1, int(0.8 * device.free_bytes() - shared) // each)
     lanes = min(tuned.lanes or lanes, room, points or room)
-    if strategy == "update":
+    if strategy == Strategy.UPDATE:
         # Events and callbacks see the points in order.
         ordered = any(isinstance(item.op, ops.Barrier) for item in walk(*recipe.model.body.items))
         return 1 if ordered else lanes, 1
@@ -171,7 +196,7 @@ def lanes_and_capacity(
     staged = sum(map(stride_of, (recipe.results.storage, program.status, *recipe.incoming)))
     if not on_gpu:
         capacity = min(device.limits.cache_bytes // state, _MOST_CPU_POINTS)
-    elif strategy == "resident":
+    elif strategy == Strategy.RESIDENT:
         capacity = max(2 * device.limits.processors, _USUALLY_STAGED // staged)
     else:
         # A batch whose state stays in the cache from one launch to the next is the fastest.

@@ -16,9 +16,9 @@ from numgraph._config import LaunchConfig, fixed
 from numgraph._errors import CompileError, refusal
 from numgraph._frontends.interface import Frontend
 from numgraph._frontends.registry import DEFAULT, FRONTENDS, frontend_of
-from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.arrays import ArrayRef, StorageKind
 from numgraph._graph.expr import Term, as_expr, constant, is_scalar
-from numgraph._graph.ops import Argument, Given, Launch
+from numgraph._graph.ops import Argument, Given, Launch, Role
 from numgraph._kernel.code import Code
 from numgraph._kernel.kernel import Kernel, code_of
 from numgraph._kernel.types import (
@@ -30,6 +30,8 @@ from numgraph._kernel.types import (
     ScalarType,
     TupleType,
 )
+from numgraph._trace.arrays import Array
+from numgraph._trace.expressions import Expr
 from numgraph._trace.foreign import as_array, require_array
 
 #: No address of a device is below this, and few counts are above it.
@@ -40,8 +42,8 @@ _ONLY_AS_ARGUMENT = (
     "`with g:` or through g.launch."
 )
 for _frontend in FRONTENDS:
-    _frontend.explain_untyped(ArrayRef, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
-    _frontend.explain_untyped(Term, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
+    _frontend.explain_untyped(Array, f"has memory only while a graph runs, {_ONLY_AS_ARGUMENT}")
+    _frontend.explain_untyped(Expr, f"has a value only while a graph runs, {_ONLY_AS_ARGUMENT}")
 
 
 def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
@@ -49,7 +51,7 @@ def make_launch(kernel: Any, config: Any, args: Any) -> Launch:
         return _make_launch(kernel, config, args, _type_of)
     except CompileError as error:
         # An array of records with no dimensions stands for its one record, unless the kernel indexes it.
-        if any(type(arg) in (np.ndarray, ArrayRef) and _is_record(arg) for arg in args):
+        if any(type(arg) in (np.ndarray, Array, ArrayRef) and _is_record(arg) for arg in args):
             with suppress(CompileError):
                 return _make_launch(kernel, config, args, lambda value: _type_of(value, records=False))
         raise error
@@ -69,7 +71,7 @@ def _make_launch(kernel: Any, config: Any, args: Any, type_of: Callable[[Any], A
         raise TypeError(f"config must be an ng.LaunchConfig(grid, block), not {check.shown(config)}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {check.shown(args)}")
-    given, frontend = Given(kernel, tuple(args)), frontend_of(kernel)
+    given, frontend = Given(kernel, tuple(args), id(kernel)), frontend_of(kernel)
     if type(kernel).__name__ == "Kernel" and type(kernel).__module__.startswith("cuda.core"):
         return Launch(None, config, tuple(_core_arguments(kernel, args)), given)
 
@@ -99,7 +101,7 @@ def _rebuilt(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
 
 
 def _normalized(value: Any, label: str, frontend: Frontend) -> Any:
-    """Turn arrays into `Array`s, through tuples, and refuse what no kernel can take."""
+    """Turn arrays into `ArrayRef`s, through tuples, and refuse what no kernel can take."""
     if type(value) in (int, float):
         return as_expr(value, label)
     value = frontend.unwrap(value)[0]
@@ -137,14 +139,14 @@ def _leaves(label: str, expected: ArgumentType, value: Any, frontend: Frontend) 
         value = _normalized(value.value, label, frontend)
     if isinstance(value, ArrayRef) and _fits(value, frontend.canonical(value.dtype), expected):
         _check_alignment(label, value)
-        yield Argument(label, "array" if isinstance(expected, ArrayType) else "record", value)
+        yield Argument(label, Role.ARRAY if isinstance(expected, ArrayType) else Role.RECORD, value)
     elif isinstance(expected, ScalarType) and (scalar := _scalar(value, expected.dtype)) is not None:
-        yield Argument(label, "scalar", scalar)
+        yield Argument(label, Role.SCALAR, scalar)
     elif isinstance(expected, TupleType) and isinstance(value, tuple) and len(value) == len(expected.members):
         for member, item in zip(expected.members, value):
             yield from _leaves(label, member, item, frontend)
     elif isinstance(expected, PointerType) and isinstance(value, Term) and value.dtype.kind in "iu":
-        yield Argument(label, "pointer", _converted(value, np.dtype(np.uint64)))
+        yield Argument(label, Role.POINTER, _converted(value, np.dtype(np.uint64)))
     else:
         raise TypeError(f"{label} must be {expected}, but it is {_type_of(value)}")
 
@@ -164,7 +166,7 @@ def _fits(array: ArrayRef, dtype: np.dtype, expected: ArgumentType) -> bool:
 def _check_alignment(label: str, array: ArrayRef) -> None:
     """NumPy memory is copied anyway, so there only the distances between elements matter."""
     steps = [stride for size, stride in zip(array.shape, array.strides) if size > 1]
-    start = 0 if array.storage.kind == "host" else array.address
+    start = 0 if array.storage.kind == StorageKind.HOST else array.address
     if array.size and math.gcd(start, *steps, *(p.stride for p in array.picks)) % array.dtype.alignment:
         raise ValueError(
             f"{label} is not aligned for {array.dtype}; pass a copy, or if it is a field of a record, make "
@@ -208,7 +210,7 @@ def _with_access(code: Code, leaves: list[Argument]) -> Iterator[Argument]:
     label = f"a device array in a global or closure of kernel {code.name!r}"
     for slot, group in zip(code.slots[len(code.slots) - len(code.captured) :], code.captured):
         for n, array in enumerate(group):
-            role = "alias" if n else "captured"
+            role = Role.ALIAS if n else Role.CAPTURED
             yield Argument(label, role, require_array(array, label), slot.argument in written)
 
 
@@ -237,18 +239,18 @@ def _core_arguments(kernel: Any, args: Any) -> Iterator[Argument]:
 def _core_argument(label: str, value: Any) -> Argument:
     if isinstance(value, ctypes.c_void_p) or type(value).__name__ == "Buffer":
         address = (value.value or 0) if isinstance(value, ctypes.c_void_p) else int(value.handle)
-        return Argument(label, "pointer", constant(np.uint64(address)), True)
+        return Argument(label, Role.POINTER, constant(np.uint64(address)), True)
     if isinstance(value, np.void | ctypes.Structure | ctypes._SimpleCData):
         # A struct can hide a pointer.
-        role = "bytes" if isinstance(value, ctypes._SimpleCData) else "pointer"
+        role = Role.BYTES if isinstance(value, ctypes._SimpleCData) else Role.POINTER
         return Argument(label, role, value.tobytes() if isinstance(value, np.void) else bytes(value), True)
     value = _normalized(value, label, DEFAULT)
     if isinstance(value, ArrayRef) and not value.picks:
-        return Argument(label, "record", value, value.storage.writable)
+        return Argument(label, Role.RECORD, value, value.storage.writable)
     if not isinstance(value, Term | ArrayRef):
         raise TypeError(f"{label} must be an array, a number or a struct, not {check.shown(value)}")
     if isinstance(value, ArrayRef) or not value.on_host:
         raise refusal(f"{label} cannot depend on a loop index or an element; pass it in an array")
     first = value.data if value.op == "const" else getattr(value, "default", 0)
     is_address = value.dtype.kind in "iu" and first >= _LOWEST_ADDRESS
-    return Argument(label, "pointer" if is_address else "scalar", value, is_address)
+    return Argument(label, Role.POINTER if is_address else Role.SCALAR, value, is_address)

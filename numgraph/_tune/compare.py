@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numgraph import _checks as check
-from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.arrays import ArrayRef, StorageKind
 from numgraph._graph.blueprint import arrays_in, walk
 from numgraph._sweep.model import Model
 
@@ -29,7 +29,7 @@ def checked_arrays(model: Model, names: Sequence[str] | None) -> dict[str, Array
     seen = {array.key for array in found.values()}
     for item in walk(*model.body.items) if names is None else ():
         for label, array, written in item.op.parts():
-            if isinstance(array, ArrayRef) and written and array.storage.kind == "owned":
+            if isinstance(array, ArrayRef) and written and array.storage.kind == StorageKind.OWNED:
                 array = array.storage.whole if array.storage.layout else array
                 if array.key not in seen:
                     seen.add(array.key)

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numgraph import _checks as check
-from numgraph._graph.blueprint import Body
-from numgraph._plan.steps import Settings
 from numgraph._settings.apply import Overrides
 from numgraph._settings.configuration import decode, describe, encode, is_plain, with_tuples
 from numgraph._settings.matching import read_graph, written_graph
@@ -122,15 +120,6 @@ class Tuning:
         """Write the trials in T4, the autotuners' common format for results. Its times are milliseconds."""
         _path(path).write_text(json.dumps(report.t4(self._record.trials), indent=1) + "\n")
 
-    def _applied(self, body: Body) -> Body:
-        return self._overrides.body(body)
-
-    def _settings(self, settings: Settings) -> Settings:
-        return self._overrides.settings(settings)
-
-    def _warn_if_elsewhere(self, device_name: str) -> None:
-        self._overrides.warn_if_elsewhere(device_name)
-
     def __repr__(self) -> str:
         count = len(self._record.trials)
         head = f"{self.speedup:.2f}x on {self.device_name}, {count} trial{'s' * (count > 1)}, {self.search}"
@@ -142,9 +131,4 @@ def overrides_of(tuning: object) -> Overrides | None:
     if tuning is not None and not isinstance(tuning, Tuning):
         hint = "; read a saved one with ng.Tuning.load" * isinstance(tuning, str | os.PathLike)
         raise TypeError(f"tuning must be an ng.Tuning, not {check.shown(tuning)}{hint}")
-    return None if tuning is None else tuning._overrides
-
-
-def read_tuning(value: Tuning | None) -> Tuning | None:
-    overrides_of(value)
-    return value
+    return None if tuning is None else tuning._overrides  # noqa: SLF001
