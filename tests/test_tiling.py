@@ -25,9 +25,9 @@ def label(out, source):
 
 def labelling(source):
     with ng.Graph() as g:
-        whole = g.zeros((SIZE + 5, 2), np.int32)
-        out = g.bind(whole[:, 0], name="out")
-        sources = {"apart": g.zeros(out.shape, out.dtype), "same": out, "overlapping": whole[:, 1]}
+        whole = g.zeros(SIZE + 6, np.int32)
+        out = g.bind(whole[:-1], name="out")
+        sources = {"apart": g.zeros(out.shape, out.dtype), "same": out, "overlapping": whole}
         label[SIZE // 256 + 4, 256](out, sources[source])
     return g
 

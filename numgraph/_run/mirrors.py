@@ -48,7 +48,7 @@ class Mirrors:
         kind = StorageKind.OWNED if copied else StorageKind.SCRATCH
         self._empty = Storage(kind, 0)
         mirrored = [array for array in arrays if array.storage.kind in self._spaces]
-        merged: list[tuple[Kind, int, int]] = []
+        merged: list[tuple[StorageKind, int, int]] = []
         for space, low, high in sorted({(a.storage.kind, *a.span) for a in mirrored if a.size}):
             if merged and merged[-1][0] == space and low < merged[-1][2]:
                 _, low, earlier = merged.pop()
