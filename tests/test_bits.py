@@ -155,3 +155,46 @@ def test_a_kernel_that_cannot_be_pinned_takes_no_route_that_could_change_it(devi
     else:
         expected = first * first + np.float16(0.3)
     np.testing.assert_array_equal([automatic.u[1], asked.u[1]], [expected] * 2)
+
+
+@cuda.jit
+def at_the_edges(out, x, count, big):
+    folded = mask = 0
+    for k in range(4):
+        folded ^= (x << 8 * k) | (x >> (64 - 8 * k))
+        mask += x & ((1 << 32 * k) - 1)
+    k = 0
+    while (1 << k) != 0 and k < 100:
+        k += 1
+    state = 12345
+    for _ in range(3):
+        state = state * 6364136223846793005 + 7442695040888963407
+    out[0], out[1], out[2], out[3] = folded, mask, k, (1 << count) - 1 == -1
+    out[4], out[5], out[6] = int(1e20), np.uint32(-1.0 if big > 0 else 3.0), state % 1000
+    out[7] = min(max(np.int8(x) + np.int8(count), -128), 127)
+    out[8] = min(max(np.int8(-x) - np.int8(count), -128), 127)
+
+
+def test_what_llvm_leaves_undefined_has_the_hardwares_value(device):
+    launched(device, at_the_edges, (1, 1), out := np.zeros(9, np.int64), 100, 64, 1.0)
+    state = 12345
+    for _ in range(3):
+        state = (state * 6364136223846793005 + 7442695040888963407 + 2**63) % 2**64 - 2**63
+    assert out.tolist() == [0x64646464, 300, 64, 1, 2**63 - 1, 0, state % 1000, 127, -128]
+
+
+def test_a_wide_integer_is_moved_whole():
+    def double(a):
+        a[cuda.grid(1)] *= 2
+
+    stub = plain_stub(code_of(ng.compile(double, "void(int64[::1])", arch="sm_90")))
+    ptx = link_entry(stub._replace(grid=(2, 1, 1), block=(32, 1, 1)), "sm_90", "ptx").data
+    assert re.findall(rb"(ld|st)\.global\.\w(\d+)", ptx) == [(b"ld", b"64"), (b"st", b"64")]
+
+
+@pytest.mark.gpu
+def test_checks_say_so_where_they_could_change_a_bit():
+    with ng.Graph() as g:
+        product_and_sum[1, 64](g.zeros((3, 64)), *np.ones((3, 64)))
+    with pytest.warns(RuntimeWarning, match="checks=True may change the last bits"):
+        g.instantiate("cuda", specialize=False, checks=True)

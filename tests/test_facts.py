@@ -129,7 +129,7 @@ def test_pickles_of_the_first_release_still_serve(device):
     np.testing.assert_array_equal(y, 1 + np.tile(x, 2))
     assert isinstance(loaded("config"), ng.LaunchConfig)
     assert loaded("cover").extent is not None
-    assert b"twice" in ng.link(loaded("linked"), arch="sm_90").ptx.encode() or loaded("linked").code
+    assert ng.link(loaded("linked"), arch=loaded("linked").arch).cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

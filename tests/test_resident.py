@@ -63,9 +63,19 @@ def with_shuffle(u, factor):
     u[cuda.threadIdx.x] = cuda.shfl_sync(0xFFFFFFFF, u[cuda.threadIdx.x] * factor, 0)
 
 
+@cuda.jit
+def with_hints(u, factor):
+    cuda.stcs(u, cuda.threadIdx.x, cuda.ldca(u, cuda.threadIdx.x) * factor)
+
+
 @pytest.mark.parametrize(
     ("kernel", "reason"),
-    [(with_barrier, "barriers"), (with_shared_memory, "shared memory"), (with_shuffle, "warp operations")],
+    [
+        (with_hints, "cache hints"),
+        (with_barrier, "barriers"),
+        (with_shared_memory, "shared memory"),
+        (with_shuffle, "warp operations"),
+    ],
 )
 def test_a_kernel_that_needs_real_threads_falls_to_batch(device, kernel, reason):
     with ng.Graph() as g:

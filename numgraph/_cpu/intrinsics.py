@@ -89,15 +89,6 @@ class Runtime:
         f.label(back)
 
 
-@_defines(r"ng\.(shl|lshr|ashr)\.i(\d+)")
-def _shift(runtime: Runtime, f: Function, op: str, width: str, x: Value, count: Value) -> Value:
-    """Shift as a GPU does: a count past the width shifts every bit out, where the host's would wrap."""
-    last = Value(x.type, str(int(width) - 1))
-    too_far = f.op("icmp ugt", count, last)
-    shifted = f.op(op, x, f.select(too_far, last, count))
-    return shifted if op == "ashr" else f.select(too_far, Value(x.type, "0"), shifted)
-
-
 @_defines(r"__nv_(\w+)")
 def _libdevice(runtime: Runtime, f: Function, name: str, *args: Value) -> Value | None:
     return libdevice.implement(f, name, runtime.returns, list(args))

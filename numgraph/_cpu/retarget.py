@@ -15,7 +15,7 @@ from numgraph._errors import CompileError
 from numgraph._kernel import entry, lowering
 from numgraph._kernel.code import Code, RegionCode
 from numgraph._kernel.facts import Scope
-from numgraph._kernel.normal import FLOATS, SHARED_SPACE
+from numgraph._kernel.normal import SHARED_SPACE
 from numgraph._kernel.stub import Stub
 from numgraph._llvm import model, passes, writer
 from numgraph._llvm.model import Instruction
@@ -60,7 +60,7 @@ def _place_shared(module: model.Module) -> int:
     return size + -size % 128
 
 
-def _as_a_gpu_does(module: model.Module, code: Code | None) -> None:
+def _without_nvptx(module: model.Module, code: Code | None) -> None:
     sites = itertools.count()
 
     def change(old: Instruction) -> list[Instruction] | None:
@@ -68,7 +68,6 @@ def _as_a_gpu_does(module: model.Module, code: Code | None) -> None:
             _SPACE.sub("", old.type),
             [Value(_SPACE.sub("", t), n) for t, n in old.operands],
         )
-        wide = old.type in ("i32", "i64")
         if old.opcode == "addrspacecast":
             old.opcode = "bitcast"
         elif old.assembly == "":
@@ -78,14 +77,6 @@ def _as_a_gpu_does(module: model.Module, code: Code | None) -> None:
                 raise _refusal(code, f"inline PTX ({old.assembly!r})")
             operands = [i64(next(sites))] if "activemask" in name else old.operands
             return [module.call(old.name, old.type, name, *operands)]
-        elif old.opcode in ("fptosi", "fptoui") and wide and old.operands[0].type in FLOATS:
-            # A GPU clamps a float that an integer cannot hold, where LLVM leaves the result undefined.
-            source = "f32" if old.operands[0].type == "float" else "f64"
-            return [
-                module.call(old.name, old.type, f"llvm.{old.opcode}.sat.{old.type}.{source}", *old.operands)
-            ]
-        elif old.opcode in ("shl", "lshr", "ashr") and wide and old.operands[1].name[0] == "%":
-            return [module.call(old.name, old.type, f"ng.{old.opcode}.{old.type}", *old.operands)]
         return None
 
     module.rewrite(change)
@@ -124,7 +115,7 @@ def retarget(stub: Stub, arch: str) -> Retargeted:
     _check_local_memory(module, code)
     module.expand_constants("ng.host")
     shared = _place_shared(module)
-    _as_a_gpu_does(module, code)
+    _without_nvptx(module, code)
     runtime = intrinsics.Runtime(writer.Module(), code)
     called = {each.callee for function in module.defined for each in function.instructions()}
     module.functions = {name: f for name, f in module.functions.items() if f.blocks or name in called}

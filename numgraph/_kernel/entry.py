@@ -66,7 +66,10 @@ def write_entry(module: Module, stub: Stub) -> Function:
         if stub.batched:
             point, thread = threads.unstacked(f, thread, i32(stub.grid[2]) if stub.grid else operands[0])
         if stub.grid and stub.block:
-            thread = threads.with_dimensions(f, thread, stub.grid, stub.block)
+            # A region states the range of the block index itself. Saying it twice makes NVVM lose track.
+            thread = threads.with_dimensions(
+                f, thread, stub.grid, stub.block, not isinstance(stub.code, RegionCode)
+            )
         f.call("i32", write_stub(module, stub), threads.pack(f, thread), point, *operands)
     f.ret()
     return f

@@ -29,7 +29,7 @@ class Scope(enum.IntEnum):
 
 class Facts(NamedTuple):
     scope: Scope
-    #: What gives it that scope, as words that follow the kernel's name.
+    #: What gives it that scope or ties its arrays down, as words that follow the kernel's name.
     tie: str
     #: The index registers that it reads from its hidden argument.
     registers: frozenset[str]
@@ -51,10 +51,11 @@ _WARP = Scope.WARP, "uses warp operations"
 #: What each function that a kernel does not define itself, and each line of PTX, needs of other threads.
 _KNOWN = {
     rf"{re.escape(CHECK)}|{re.escape(DIVMOD)}|__nv_\w+|vprintf|NRT_\w+|numba_attempt_nocopy_reshape": _ALONE,
-    r"_Z\w+_nbst|nvvm\.atomic\.load\.(add|inc|dec)\..*|nvvm\.read\.ptx\.sreg\.warpsize": _ALONE,
+    r"_Z\w+_nbst|____\w+__Z\w+|nvvm\.atomic\.load\.(add|inc|dec)\..*|nvvm\.read\.ptx\.sreg\.warpsize": _ALONE,
     r"llvm\.(mem(set|cpy|move)|lifetime|assume|stack(save|restore)|[su](min|max|cmp)|abs|fsh[lr]|ct(pop|lz|tz)"
     r"|bswap|bitreverse|[su](add|sub|mul)|fabs|copysign|sqrt|fma|m(in|ax)num|floor|ceil|trunc|rint)(\..*)?": _ALONE,
-    r"(cvt|tanh\.approx|(ld|st)\.global)(\.\w+)+ [][$\d, ]+;": _ALONE,
+    r"llvm\.fpto[su]i\.sat\..*|(cvt|tanh\.approx)(\.\w+)+ [$\d, ]+;": _ALONE,
+    r"(ld|st)\.global(\.\w+)+ [][$\d, ]+;": (Scope.NONE, "has cache hints, which work only in device memory"),
     r"nvvm\.(shfl\.sync|vote|match|bar\.warp)\..*|nvvm\.read\.ptx\.sreg\.laneid": _WARP,
     r"activemask\.b32 \$0;|mov\.u32 \$0, %lanemask_lt;": _WARP,
     r"nvvm\.barrier0(\.(popc|and|or))?": (Scope.BLOCK, "has barriers of its own"),
@@ -179,7 +180,7 @@ def _unpinnable(calls: list[Instruction]) -> str:
 
 def facts_of(module: Module, symbol: str, captured: int) -> Facts:
     calls = list(_outside_calls(module))
-    scope, tie = max(_needs(module), key=lambda need: need[0])
+    scope, tie = max(_needs(module), key=lambda need: (need[0], bool(need[1])))
     registers, written = _thread_and_writes(module.functions[symbol], captured)
     instructions = (each for function in module.defined for each in function.instructions())
     return Facts(

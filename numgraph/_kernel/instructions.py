@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import struct
-from collections.abc import Sequence
+import threading
+from collections.abc import Hashable, Sequence
 
 from numgraph._kernel import threads
 from numgraph._kernel.code import RegionCode
@@ -24,26 +27,42 @@ _INTEGER_OPS = {
 _SIGNED_OPS = {"div": ("sdiv", "udiv"), "rem": ("srem", "urem"), "shr": ("ashr", "lshr")}
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _FLOAT_REGISTER = {"f4": ("f32", "f"), "f8": ("f64", "d")}
+_lock = threading.Lock()
 _FIELD = {name: STATUS.fields[name][1] for name in STATUS.names or () if STATUS.fields}
 
 
+@functools.lru_cache(maxsize=512)
+def _place_for(key: Hashable) -> Module:
+    """Its key holds no `Code`, which would keep captured arrays alive."""
+    return Module()
+
+
 def write_stub(module: Module, stub: Stub) -> str:
-    """Define `i32 (thread, point, operands...)`, and name it. A control step returns a bit for each predicate."""
-    name = module.names.setdefault(stub, f"ng_stub{len(module.names)}")
-    if name not in module.defined:
-        f = module.helper(name, "i32", [thread_type(0), "i64", *map(stored_type, stub.operands)])
-        writer = Writer(f, stub)
-        values: list[Value] = []
-        for instruction in stub.instructions:
-            values.append(writer.write(instruction, [values[position] for position in instruction.args]))
-        f.ret(writer.predicates)
-    return name
+    """Define `i32 (thread, point, operands...)`, and name it.
+
+    A control step returns a bit for each predicate. Each call of a sweep writes its stubs again, so they are kept.
+    """
+    key = stub._replace(code=None), stub.code and stub.code.digest
+    with _lock:
+        own = _place_for(key)
+        if not own.parts:
+            draft = Module()
+            name = "ng_stub_" + hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+            f = draft.helper(name, "i32", [thread_type(0), "i64", *map(stored_type, stub.operands)])
+            writer = Writer(f, stub)
+            values: list[Value] = []
+            for instruction in stub.instructions:
+                values.append(writer.write(instruction, [values[position] for position in instruction.args]))
+            f.ret(writer.predicates)
+            own.include(draft)
+    module.include(own)
+    return next(iter(own.parts))
 
 
 def write_report(module: Module) -> str:
     """Define the function that claims a status record, unless an earlier fault has."""
     name = "ng_report"
-    if name not in module.defined:
+    if name not in module.parts:
         f = module.helper(name, "i1", [thread_type(0), "i8*", "i64", "i64", "i64", "i64"])
         thread, status, code, site, index, size = f.args
         slot = f.convert("bitcast", status, "i64*")
@@ -62,7 +81,7 @@ def write_report(module: Module) -> str:
 
 def _write_power(module: Module) -> str:
     name = "ng_integer_power"
-    if name not in module.defined:
+    if name not in module.parts:
         f = module.helper(name, "i64", ["i64", "i64"])
         base, exponent, result = (f.variable("i64", first) for first in (*f.args, i64(1)))
         with f.forever() as end:

@@ -8,14 +8,17 @@ These hold for it:
   has a name that begins with its site, which the copies that unrolling made share.
 - A bounds check is a call of `CHECK`, a floored division is one of `DIVMOD`, and barriers and the rest
   of NVVM's intrinsics are calls of `nvvm.*`.
+- Integers wrap, a shift by any count is defined, and a conversion from a float saturates.
 - All dynamic shared arrays are one variable, as they are one memory.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 
+from numgraph._llvm import flow
 from numgraph._llvm.model import Instruction, Module
 from numgraph._llvm.passes import Unit, size_of
 from numgraph._llvm.writer import Value, i64, struct_type
@@ -32,8 +35,17 @@ _SITE = re.compile(r"%ng\.site(\d+)_")
 _MASK = "ng.masked."
 #: All of libdevice is pure but for the functions that return through a pointer.
 _PURE_CALLS = re.compile(rf"__nv_|{DIVMOD}|nvvm\.read\.ptx\.sreg\.(warpsize|laneid)$")
-_SIMPLIFY = ("sroa", "sccp", "simplify_cfg", "sroa", "aggressive_dce")
-_COMBINE = ("instruction_combine", "sroa", "simplify_cfg") * 2
+_SIMPLIFY = ("sroa", "sccp", "aggressive_dce")
+#: Jumps are threaded first. Otherwise the counter of a `range` would become a select, which hides its length.
+_COMBINE = (
+    *("instruction_combine", "sroa") * 2,
+    "jump_threading",
+    "simplify_cfg",
+    "instruction_combine",
+    "sroa",
+)
+#: A loop whose length is a literal is unrolled up to so many passes and instructions, and so many levels deep.
+_MOST_TRIPS, _MOST_UNROLLED, _MOST_LEVELS = 64, 6000, 4
 _UNROLL = ("loop_unroll", "instruction_combine", "simplify_cfg", "sroa", "new_gvn", "simplify_cfg")
 #: LLVM would spell out a store for each element of a large local array, which takes minutes.
 _LARGE_ARRAY = re.compile(r"\[\d{3,} x ")
@@ -49,6 +61,29 @@ def site_of(instruction: Instruction) -> int | None:
     return int(match[1]) if match and instruction.opcode in ARITHMETIC else None
 
 
+def _defined(module: Module, old: Instruction) -> list[Instruction] | None:
+    """Give a GPU's result to what LLVM leaves undefined, and so would treat anew in each surrounding."""
+    if old.opcode in ("add", "sub", "mul") and old.flags == ("nsw",):
+        old.flags = ()
+    elif old.opcode in ("fptosi", "fptoui") and old.type in ("i32", "i64") and old.operands[0].type in FLOATS:
+        source = "f32" if old.operands[0].type == "float" else "f64"
+        return [module.call(old.name, old.type, f"llvm.{old.opcode}.sat.{old.type}.{source}", *old.operands)]
+    elif old.opcode in ("shl", "lshr", "ashr") and old.type[0] == "i":
+        # A count past the width shifts every bit out.
+        (x, count), last = old.operands, Value(old.type, str(int(old.type[1:]) - 1))
+        fits = Instruction(module.fresh("ng.shift"), "icmp", "i1", [count, last], ("ule",))
+        shifted = Instruction(module.fresh("ng.shift"), old.opcode, old.type, [x, count])
+        signs = Instruction(module.fresh("ng.shift"), "ashr", old.type, [x, last])
+        rest = signs.value if old.opcode == "ashr" else Value(old.type, "0")
+        return [
+            fits,
+            shifted,
+            signs,
+            Instruction(old.name, "select", old.type, [fits.value, shifted.value, rest]),
+        ]
+    return None
+
+
 def _prepare(module: Module) -> None:
     """Tell LLVM what it cannot know about a GPU."""
 
@@ -58,10 +93,7 @@ def _prepare(module: Module) -> None:
             if _LARGE_ARRAY.match(array.type):
                 arguments = pointer, Value("i8", "0"), i64(size_of(array.type)), Value("i1", "false")
                 return [module.call(None, "void", "llvm.memset.p0.i64", *arguments)]
-        elif instruction.opcode == "mul":
-            # Hashes overflow on purpose. What a compiler made of that would depend on the ranges that it knows.
-            instruction.flags = ()
-        return None
+        return _defined(module, instruction)
 
     module.rewrite(change)
     module.expand_constants("ng.constant")
@@ -87,7 +119,7 @@ def _prepare(module: Module) -> None:
 def inlined(module: Module, symbol: str) -> Module:
     """Take the first step, after which the arithmetic is still as the front end wrote it, and has its sites."""
     _prepare(module)
-    module = Unit(module).inline_into(symbol).run(_SIMPLIFY).model()
+    module = Unit(module).run(["sroa"]).inline_into(symbol).run(_SIMPLIFY).model()
     for function in module.defined:
         names = {}
         for instruction in function.instructions():
@@ -102,8 +134,8 @@ def inlined(module: Module, symbol: str) -> Module:
 
 def _literals(call: Instruction) -> list[int]:
     """Return its two operands if both are literals."""
-    names = [operand.name for operand in call.operands]
-    return [*map(int, names)] if all(name.lstrip("-").isdecimal() for name in names) else []
+    numbers = [number for number in map(flow.literal, call.operands) if number is not None]
+    return numbers if len(numbers) == 2 else []
 
 
 def _passes_always(check: Instruction) -> bool:
@@ -121,6 +153,29 @@ def _step(module: Module, passes: Iterable[str]) -> Module:
     return Unit(module).run(passes).model()
 
 
+def _mark_loops(module: Module) -> bool:
+    """Ask LLVM to unroll the short innermost loops, and no other. Return whether there are any."""
+    module.lines += [
+        '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}',
+        '!2 = distinct !{!2, !3}\n!3 = !{!"llvm.loop.unroll.full"}',
+    ]
+    found = False
+    for function in module.defined:
+        loops = {next(iter(loop)): loop for loop in flow.loops(function)}
+        trips = {head: flow.trip_count(loop, _MOST_TRIPS) or math.inf for head, loop in loops.items()}
+        short = {
+            head
+            for head, loop in loops.items()
+            if trips[head] * sum(map(len, loop.values())) <= _MOST_UNROLLED
+        }
+        for head, loop in loops.items():
+            unrolled = short & loop.keys() == {head}
+            found |= unrolled
+            for block in (block for block in loop.values() if head in flow.successors(block)):
+                block[-1].suffix = f", !llvm.loop !{2 * unrolled}"
+    return found
+
+
 def cleaned(module: Module) -> Module:
     """Take the second step. It unrolls loops whose length is a literal, since Numba writes `x**2` as one."""
 
@@ -134,13 +189,17 @@ def cleaned(module: Module) -> Module:
     def unmask(old: Instruction) -> list[Instruction] | None:
         if not old.callee.startswith(_MASK):
             return None
-        return [Instruction(old.name, old.callee.split(".")[2], old.type, old.operands)]
+        opcode, others = old.callee.split(".")[2], [v for v in old.operands if v.name != "-1.000000e+00"]
+        if opcode == "fmul" and len(others) == 1:
+            return [Instruction(old.name, "fneg", old.type, others)]
+        return [Instruction(old.name, opcode, old.type, old.operands)]
 
     module.rewrite(mask)
-    module = _step(module, (*_COMBINE, "loop_simplify", "loop_rotate"))
-    module.lines += ["!0 = distinct !{!0, !1}", '!1 = !{!"llvm.loop.unroll.runtime.disable"}']
-    for block in (block for function in module.defined for block in function.blocks.values()):
-        block[-1].suffix = ", !llvm.loop !0" if block[-1].opcode == "br" else ""
-    module = _step(module, _UNROLL)
+    module = _step(module, (*_COMBINE, "simplify_cfg", "loop_simplify", "loop_rotate", "instruction_combine"))
+    for level in range(_MOST_LEVELS):
+        if _mark_loops(module) or not level:
+            module = _step(module, _UNROLL)
+        else:
+            break
     module.rewrite(unmask)
-    return _step(module, ("new_gvn", "aggressive_dce", "strip_dead_prototype"))
+    return _step(module, ("new_gvn", "aggressive_dce", "simplify_cfg", "strip_dead_prototype"))

@@ -52,15 +52,14 @@ def below(f: Function, index: Value, limit: int) -> Value:
     return index
 
 
-def with_dimensions(f: Function, real: Thread, grid: Dim3, block: Dim3) -> Thread:
-    """Compile a launch's dimensions in, and tell the compiler the range of each index.
+def with_dimensions(f: Function, real: Thread, grid: Dim3, block: Dim3, blocks_too: bool) -> Thread:
+    """Compile a launch's dimensions in, and tell the compiler the range of the indices.
 
     That removes the handling of negative indices, and turns `%` by a shape into a multiplication.
     """
-    thread: Thread = {}
-    for name, sizes in (("tid", block), ("ctaid", grid)):
+    thread = real | _along("ntid", [*map(i32, block)]) | _along("nctaid", [*map(i32, grid)])
+    for name, sizes in [("tid", block), *[("ctaid", grid)] * blocks_too]:
         thread |= _along(name, [below(f, real[f"{name}.{axis}"], size) for axis, size in zip("xyz", sizes)])
-        thread |= _along("n" + name, [*map(i32, sizes)])
     return thread
 
 
@@ -76,12 +75,15 @@ def tiled(f: Function, real: Thread, grid: Dim3, tile: Dim3, backwards: Value) -
         yield real | _along("ctaid", indices) | _along("nctaid", [*map(i32, grid)])
 
 
-def numbered(f: Function, number: Value, grid: Dim3, block: Dim3) -> Thread:
-    """Return the thread of a launch that has this number, where x of the block counts fastest."""
-    sizes = (*block, *grid)
-    indices = [
-        f.op("urem", f.op("udiv", number, math.prod(sizes[:n])), size) if size > 1 else i32(0)
-        for n, size in enumerate(sizes)
-    ]
+def numbered(f: Function, number: Value, offset: int, grid: Dim3, block: Dim3) -> Thread:
+    """Return the thread of a launch whose number is `number + offset`, where x of the block counts fastest.
+
+    An index that `offset` does not change is the same value for every offset, and so takes one register.
+    """
+    sizes, indices = (*block, *grid), [i32(0)] * 6
+    for n in (n for n, size in enumerate(sizes) if size > 1):
+        whole, part = divmod(offset, unit := math.prod(sizes[:n]))
+        count = f.op("udiv", f.op("add nuw nsw", number, part), unit)
+        indices[n] = f.op("urem", f.op("add nuw nsw", count, whole % sizes[n]), sizes[n])
     dimensions = _along("ntid", [*map(i32, block)]) | _along("nctaid", [*map(i32, grid)])
     return _along("tid", indices[:3]) | _along("ctaid", indices[3:]) | dimensions

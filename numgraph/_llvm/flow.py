@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 
 from numgraph._llvm.model import Function, Instruction
+from numgraph._llvm.writer import Value
 
 
 def successors(block: list[Instruction]) -> list[str]:
@@ -49,3 +51,39 @@ def sources(names: Iterable[str], definitions: Mapping[str, Instruction]) -> set
             found.add(name)
             waiting += (operand.name for operand in definitions[name].operands)
     return found
+
+
+_TESTS = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "lt": operator.lt,
+    "le": operator.le,
+}
+
+
+def literal(value: Value) -> int | None:
+    return int(value.name) if value.name.lstrip("-").isdecimal() else None
+
+
+def trip_count(loop: Mapping[str, list[Instruction]], most: int) -> int | None:
+    """Return after how many passes a counter from one literal to another ends a loop, if `most` will do."""
+    definitions = {each.name: each for block in loop.values() for each in block}
+    for last in (block[-1] for block in loop.values()):
+        test = definitions.get(last.operands[0].name) if last.opcode == "br" else None
+        stays = [label.name in loop for label in last.operands[1:]]
+        if test is None or test.opcode != "icmp" or all(stays) or (end := literal(test.operands[1])) is None:
+            continue
+        for phi in (
+            each for each in next(iter(loop.values())) if each.opcode == "phi" and len(each.operands) == 4
+        ):
+            first, later = sorted(phi.operands[::2], key=lambda value: literal(value) is None)
+            start, add = literal(first), definitions.get(later.name)
+            if start is None or add is None or add.opcode != "add" or add.operands[0] != phi.value:
+                continue
+            if (step := literal(add.operands[1])) is not None and test.operands[0] in (phi.value, later):
+                counts = (start + step * (n + (test.operands[0] == later)) for n in range(most))
+                holds = (_TESTS[test.flags[-1][-2:]](count, end) for count in counts)
+                return next((n for n, true in enumerate(holds, 1) if not stays[not true]), None)
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -68,17 +69,22 @@ class Unit:
         for text in map(str, parts):
             # LLVM's linker drops a linkonce function that nothing has called yet.
             text = _INTRINSIC.sub(r"\1nvvm.", text).replace("define linkonce_odr", "define weak_odr")
-            part = llvm.parse_assembly(text, context)
+            # The parser takes from the layout each alignment that is left out.
+            layout = f'target datalayout = "{DATA_LAYOUT}"\n' * ("target datalayout" not in text[:200])
+            part = llvm.parse_assembly(layout + text, context)
             part.triple, part.data_layout = whole.triple, whole.data_layout
             whole.link_in(part)
         whole.verify()
 
     def run(self, passes: Iterable[str]) -> Unit:
-        builder = llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(speed_level=2))
-        manager = llvm.create_new_module_pass_manager()
-        for name in passes:
-            getattr(manager, f"add_{name}_pass")()
-        manager.run(self._module, builder)
+        for threads, names in itertools.groupby(passes, lambda name: name == "jump_threading"):
+            # For a GPU, LLVM threads no jump. With no room to copy instructions, it threads only the plainest.
+            machine = _host_target().create_target_machine() if threads else self._machine
+            builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+            manager = llvm.create_new_module_pass_manager()
+            for name in names:
+                getattr(manager, f"add_{name}_pass")(*[0] * threads)
+            manager.run(self._module, builder)
         return self
 
     def inline_into(self, name: str) -> Unit:

@@ -22,7 +22,7 @@ _IN_LIBDEVICE = {"minnum": "fmin", "maxnum": "fmax"}
 _IN_LIBDEVICE |= {name: name for name in ("fabs", "copysign", "sqrt", "floor", "ceil", "trunc", "rint")}
 #: How NVVM names, at the end of an intrinsic, the type that its pointer points to.
 _POINTEES = {"f32": "float", "f64": "double"}
-_WORDS = re.compile(r'"[^"]*"|[%@][-\w.$]+|\bptr\b( addrspace\(\d+\))?|\bpoison\b')
+_WORDS = re.compile(r'@?"[^"]*"|[%@][-\w.$]+|\bptr\b( addrspace\(\d+\))?|\bpoison\b')
 
 
 def _pointer_to(type_: str, like: str) -> str:
@@ -98,6 +98,10 @@ class _Downgrade:
         if stem in _IN_LIBDEVICE and old.type in ("float", "double"):
             callee = "__nv_" + _IN_LIBDEVICE[stem] + "f" * (old.type == "float")
             return [self.module.call(old.name, old.type, callee, *values)]
+        if stem in ("fptosi", "fptoui") and old.type in ("i32", "i64"):
+            # The hardware's conversion saturates.
+            integer = "u" * (stem == "fptoui") + ("int" if old.type == "i32" else "ll")
+            return [self.module.call(old.name, old.type, f"__nv_{values[0].type}2{integer}_rz", *values)]
         self._spell_out(name, old.type, *values)
         self.made[-1].name = old.name
         return self.made
@@ -117,6 +121,12 @@ class _Downgrade:
             return self.op("sub", above, below)
         if name.startswith("usub.sat"):
             return self.select(self.op("icmp ugt", a, b), self.op("sub", a, b), 0)
+        if name.startswith(("sadd.sat", "ssub.sat")):
+            # A result that has wrapped lies on the wrong side of `a`.
+            result, top = self.op(stem[1:], a, b), 2 ** (int(type_[1:]) - 1) - 1
+            falls = self.op("icmp slt" if stem == "sadd" else "icmp sgt", b, 0)
+            wrapped = self.op("xor", falls, self.op("icmp slt", result, a))
+            return self.select(wrapped, self.select(falls, Value(type_, str(-top - 1)), top), result)
         if name.startswith("uadd.sat"):
             total = self.op("add", a, b)
             return self.select(self.op("icmp uge", total, a), total, -1)
@@ -145,7 +155,7 @@ def _variables_as_bytes(module: Module, function: Function) -> Iterator[Instruct
 def _older(word: re.Match[str]) -> str:
     if word[0] == "poison":
         return "undef"
-    return f"i8{word[1] or ''}*" if word[0][0] == "p" else re.sub(r'^(@|")nvvm\.', r"\1llvm.nvvm.", word[0])
+    return f"i8{word[1] or ''}*" if word[0][0] == "p" else re.sub(r'^(@"?)nvvm\.', r"\1llvm.nvvm.", word[0])
 
 
 def print_typed(module: Module, annotate: Callable[[Module], None] = lambda module: None) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -28,18 +28,20 @@ NULL = Value("i8*", "null")
 
 class Module:
     def __init__(self, header: str = "") -> None:
-        self.parts: list[str | Function] = [header]
+        self.header = header
+        #: What it defines, by name.
+        self.parts: dict[str, str | Function] = {}
         self.declarations: dict[str, str] = {}
-        self.defined: set[str] = set()
-        #: The name of the function that was written for each of these.
-        self.names: dict[Hashable, str] = {}
+
+    def include(self, other: Module) -> None:
+        """Add what a finished module has, and this one lacks."""
+        self.parts |= {name: str(part) for name, part in other.parts.items() if name not in self.parts}
+        self.declarations |= other.declarations
 
     def function(
         self, name: str, returns: str, types: Iterable[str], linkage: str = "", attributes: str = ""
     ) -> Function:
-        self.defined.add(name)
-        function = Function(self, name, returns, types, linkage, attributes)
-        self.parts.append(function)
+        function = self.parts[name] = Function(self, name, returns, types, linkage, attributes)
         return function
 
     def helper(self, name: str, returns: str, types: Iterable[str]) -> Function:
@@ -47,8 +49,8 @@ class Module:
         return self.function(name, returns, types, "internal", "alwaysinline")
 
     def __str__(self) -> str:
-        declared = [line for name, line in self.declarations.items() if name not in self.defined]
-        return "\n".join(map(str, [*self.parts, *declared])) + "\n"
+        declared = [line for name, line in self.declarations.items() if name not in self.parts]
+        return "\n".join(map(str, [self.header, *self.parts.values(), *declared])) + "\n"
 
 
 class Function:

@@ -109,7 +109,7 @@ class _Writer:
         self.predicates = [step.predicate for step in steps if isinstance(step, Conditional)]
         if region.scope == Extent.BLOCK:
             memory = f'@"{_SYMBOL}_shared"'
-            self.module.parts.append(f"{memory} = external addrspace(3) global [0 x i8], align 128")
+            self.module.parts[memory] = f"{memory} = external addrspace(3) global [0 x i8], align 128"
             self.shared = f.let("i8*", f"addrspacecast [0 x i8] addrspace(3)* {memory} to i8*")
         self._block(region.outline.program.block)
         f.ret(i32(0))
@@ -198,9 +198,10 @@ class _Writer:
 
     def _launch(self, step: Call) -> None:
         f, config, operands = self.f, step.config, self._operands(step)
+        stub = write_stub(self.module, step.stub)
 
         def call(thread: threads.Thread) -> None:
-            f.call("i32", write_stub(self.module, step.stub), threads.pack(f, thread), i64(0), *operands)
+            f.call("i32", stub, threads.pack(f, thread), i64(0), *operands)
 
         total = launch_threads(config)
         if self.region.scope == Extent.THREAD:
@@ -215,19 +216,11 @@ class _Writer:
                 call(thread)
         elif total > MOST_UNROLLED * self.width:
             with f.count(i32(total), self.rank, self.width) as number:
-                call(threads.numbered(f, number, config.grid, config.block))
+                call(threads.numbered(f, number, 0, config.grid, config.block))
         else:
             for first in range(0, total, self.width):
-                number = f.op("add nuw nsw", self.rank, first)
-                with f.when(f.op("icmp ult", number, total)):
-                    if BARRIER:
-                        f.do('call void asm sideeffect "", "~{memory}"()')
-                    call(threads.numbered(f, number, config.grid, config.block))
-
-
-import os
-
-BARRIER = os.environ.get("NG_BARRIER")
+                with f.when(f.op("icmp ult", self.rank, total - first)):
+                    call(threads.numbered(f, self.rank, first, config.grid, config.block))
 
 
 def write(region: Region) -> Launch:

@@ -36,7 +36,8 @@ _THROUGH_AN_INTEGER = r"""%"\1.at" = ptrtoint \2 to i64\4
   %"\1.sum" = add i64 %"\1.at", \3\4
   %"\1" = inttoptr i64 %"\1.sum" to i8*\4"""
 _METADATA = re.compile(
-    r'^(!|target |\s*call void @"llvm\.dbg\.|declare void @"llvm\.dbg\.).*\n?|,? ?![a-z_.]+ !\d+', re.M
+    r'(c"[^"]*")|^(?:!|target |\s*call void @"llvm\.dbg\.|declare void @"llvm\.dbg\.).*\n?|,? ?![a-z_.]+ !\d+',
+    re.M,
 )
 #: How Numba floors a signed division, up to the test of whether the result needs a correction.
 _DIVISION = ["sdiv", "srem", "xor", "icmp slt", "icmp ne", "and"]
@@ -155,7 +156,7 @@ def _name_divisions(module: model.Module, block: list[Instruction]) -> None:
 
 def read(modules: Sequence[str]) -> model.Module:
     """Return rewritten modules as one, with the named operations of the normal form."""
-    module = Unit(*(_METADATA.sub("", text) for text in modules)).model()
+    module = Unit(*(_METADATA.sub(lambda match: match[1] or "", text) for text in modules)).model()
     module.rewrite(lambda instruction: _name_check(module, instruction))
     for function in module.defined:
         for block in function.blocks.values():
