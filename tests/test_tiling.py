@@ -149,3 +149,9 @@ def test_every_other_launch_counts_down():
     with g.instantiate("cpu") as sim:
         sim.run()
         assert sim.read("order").tolist() == [*range(4096), *range(4096)[::-1]]
+
+
+def test_a_resident_sweep_explains_itself():
+    result = ng.sweep(gray_scott.build(8, 2), {"feed": [0.03]}, ["v"], device="cpu", strategy="resident")
+    assert result.attrs["explanation"].startswith("react: fused. ")
+    assert "in shared memory" in result.attrs["explanation"]

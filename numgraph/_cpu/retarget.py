@@ -1,6 +1,6 @@
 """Rewrites an entry and its kernels for the host.
 
-Every function gains one more hidden argument, `HOST`. Whatever the IR only declares is defined by `intrinsics`.
+Every function gains one more hidden argument, `HOST`. `intrinsics` defines what the IR only declares.
 """
 
 from __future__ import annotations

@@ -69,7 +69,7 @@ class Frontend(Protocol):
         """Return the patches that divert its launches and transfers."""
 
     def alarm(self, launched: Callable[[str], None]) -> Patches:
-        """Return the patches that let it launch as usual, after a call of `launched` with the kernel's name."""
+        """Return the patches that call `launched` with a kernel's name, and then launch it as usual."""
 
     def skip_waits(self, patches: Patches) -> None:
         """Add the patches that turn its waits for the GPU into nothing."""

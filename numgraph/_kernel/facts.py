@@ -53,7 +53,8 @@ _KNOWN = {
     rf"{re.escape(CHECK)}|{re.escape(DIVMOD)}|__nv_\w+|vprintf|NRT_\w+|numba_attempt_nocopy_reshape": _ALONE,
     r"_Z\w+_nbst|____\w+__Z\w+|nvvm\.atomic\.load\.(add|inc|dec)\..*|nvvm\.read\.ptx\.sreg\.warpsize": _ALONE,
     r"llvm\.(mem(set|cpy|move)|lifetime|assume|stack(save|restore)|[su](min|max|cmp)|abs|fsh[lr]|ct(pop|lz|tz)"
-    r"|bswap|bitreverse|[su](add|sub|mul)|fabs|copysign|sqrt|fma|m(in|ax)num|floor|ceil|trunc|rint)(\..*)?": _ALONE,
+    r"|bswap|bitreverse|[su](add|sub|mul)"
+    r"|fabs|copysign|sqrt|fma|m(in|ax)num|floor|ceil|trunc|rint)(\..*)?": _ALONE,
     r"llvm\.fpto[su]i\.sat\..*|(cvt|tanh\.approx)(\.\w+)+ [$\d, ]+;": _ALONE,
     r"(ld|st)\.global(\.\w+)+ [][$\d, ]+;": (Scope.NONE, "has cache hints, which work only in device memory"),
     r"nvvm\.(shfl\.sync|vote|match|bar\.warp)\..*|nvvm\.read\.ptx\.sreg\.laneid": _WARP,

@@ -40,7 +40,7 @@ def _place_for(key: Hashable) -> Module:
 def write_stub(module: Module, stub: Stub) -> str:
     """Define `i32 (thread, point, operands...)`, and name it.
 
-    A control step returns a bit for each predicate. Each call of a sweep writes its stubs again, so they are kept.
+    A control step returns a bit for each predicate. Stubs are kept, since each sweep needs its own again.
     """
     key = stub._replace(code=None), stub.code and stub.code.digest
     with _lock:

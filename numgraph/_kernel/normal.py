@@ -44,7 +44,7 @@ _COMBINE = (
     "instruction_combine",
     "sroa",
 )
-#: A loop whose length is a literal is unrolled up to so many passes and instructions, and so many levels deep.
+#: A loop whose length is a literal is unrolled up to so many passes, instructions and levels.
 _MOST_TRIPS, _MOST_UNROLLED, _MOST_LEVELS = 64, 6000, 4
 _UNROLL = ("loop_unroll", "instruction_combine", "simplify_cfg", "sroa", "new_gvn", "simplify_cfg")
 #: LLVM would spell out a store for each element of a large local array, which takes minutes.
@@ -117,7 +117,7 @@ def _prepare(module: Module) -> None:
 
 
 def inlined(module: Module, symbol: str) -> Module:
-    """Take the first step, after which the arithmetic is still as the front end wrote it, and has its sites."""
+    """Take the first step, after which the arithmetic is as the front end wrote it, and has its sites."""
     _prepare(module)
     module = Unit(module).run(["sroa"]).inline_into(symbol).run(_SIMPLIFY).model()
     for function in module.defined:

@@ -1,7 +1,7 @@
 """Finds out which products and sums a plain launch of a kernel would fuse.
 
-PTX does not tell, since ptxas makes many of the fusions. So the kernel is compiled with a line number for each
-site of its arithmetic, and the line table of the cubin shows which instructions each site became.
+PTX does not tell, since ptxas makes many of the fusions. So the kernel is compiled with a line number for
+each site of its arithmetic, and the cubin's line table shows which instructions each site became.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ Observed = dict[int, Counter[str]]
 _ENTRY = "ng_plain"
 #: The line of site 0. All else is on the line before it.
 _FIRST_LINE = 100
-#: From sm_70 on, an instruction has 16 bytes, and its low nine bits name the operation. NVIDIA does not document
-#: these. Should they change, the pin would only stop matching Numba's choice.
+#: From sm_70 on, an instruction has 16 bytes, and its low nine bits name the operation. NVIDIA does not
+#: document these. Should they change, the pin would only stop matching Numba's choice.
 _INSTRUCTION_BYTES, _OPCODE_MASK = 16, 0x1FF
 _OPCODES = {0x20: "mul", 0x21: "add", 0x23: "fma", 0x28: "mul", 0x29: "add", 0x2B: "fma"}
 _DEBUG_UNIT = """\
@@ -36,7 +36,8 @@ _DEBUG_UNIT = """\
 !11 = !{i32 1, !"Debug Info Version", i32 3}
 !12 = !DIFile(filename: "sites", directory: "/")
 !13 = !DISubroutineType(types: !{})
-!14 = distinct !DISubprogram(name: "plain", scope: !12, file: !12, line: 1, type: !13, isDefinition: true, unit: !10)
+!14 = distinct !DISubprogram(name: "plain", scope: !12, file: !12, line: 1, type: !13,
+  isDefinition: true, unit: !10)
 """
 
 

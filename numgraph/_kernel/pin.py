@@ -1,4 +1,4 @@
-"""Decides once which products of a kernel fuse with which sums, and writes that so that no compiler can undo it.
+"""Decides once which products of a kernel fuse with which sums, in a way that no compiler can undo.
 
 NVVM and ptxas would choose anew in each surrounding. The choice here imitates theirs for a plain launch.
 Nothing but the match with that launch depends on how good the imitation is.
@@ -45,7 +45,7 @@ class _Arithmetic:
         self.candidates = {each: products for each, products in found.items() if products}
 
     def product(self, value: Value) -> tuple[Instruction | None, bool]:
-        """Return the multiplication behind a value, if there is one, and whether the value is its negative."""
+        """Return the multiplication behind a value, if any, and whether the value is its negative."""
         source, negated = self.definitions.get(value.name), False
         while source and source.opcode == "fneg":
             source, negated = self.definitions.get(source.operands[0].name), not negated

@@ -298,7 +298,7 @@ class Module:
                 instruction.operands.insert(0, parameter)
 
     def expand_constants(self, stem: str) -> None:
-        """Turn each constant expression into instructions, so that a variable is only ever a plain operand."""
+        """Turn each constant expression into instructions, so that a variable is always a plain operand."""
         for function in self.defined:
             made: dict[str, Instruction] = {}
 

@@ -78,7 +78,7 @@ class Unit:
 
     def run(self, passes: Iterable[str]) -> Unit:
         for threads, names in itertools.groupby(passes, lambda name: name == "jump_threading"):
-            # For a GPU, LLVM threads no jump. With no room to copy instructions, it threads only the plainest.
+            # For a GPU, LLVM threads no jump. With no room to copy code, it threads only the plainest.
             machine = _host_target().create_target_machine() if threads else self._machine
             builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
             manager = llvm.create_new_module_pass_manager()

@@ -1,4 +1,4 @@
-"""A region: nodes that one kernel will stand for, and how. A pass chooses it, and `writer` makes it a launch."""
+"""A region: nodes that one kernel will stand for, and how. A pass chooses it, and `writer` writes it."""
 
 from __future__ import annotations
 

@@ -106,7 +106,7 @@ class Emitter:
         quiet: bool = False,
         last: bool = False,
     ) -> None:
-        """Set one element. A `quiet` assignment reports no fault; the `last` of a body follows all the rest."""
+        """Set one element. If `quiet`, it reports no fault. The `last` of a body follows all the rest."""
         if self.varies(value):
             self.varying.add(target.storage)
         what = f"an expression of a {self.item.op.kind} node"

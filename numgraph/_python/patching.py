@@ -96,9 +96,10 @@ class Patches:
         """Replace all of the attributes or, if one is missing, none."""
         for owner, name, _ in self._wanted:
             if not hasattr(owner, name):
+                library = getattr(owner, "__module__", owner.__name__)
                 raise CompileError(
-                    f"numgraph cannot work with this version of {getattr(owner, '__module__', owner.__name__)}, "
-                    f"in which {owner.__name__} has no {name!r}; install the versions that numgraph asks for"
+                    f"numgraph cannot work with this version of {library}, in which {owner.__name__} has no "
+                    f"{name!r}; install the versions that numgraph asks for"
                 )
         for n, (owner, name, replacement) in enumerate(self._wanted):
             try:

@@ -167,7 +167,7 @@ def choose(
             )
             break
     if wanted not in (Strategy.AUTO, strategy):
-        warn(f"strategy '{strategy}' takes the place of '{wanted}', and gives Numba's own bits: {reason}")
+        warn(f"strategy '{strategy}' takes the place of '{wanted}' to keep Numba's bits: {reason}")
     batched = strategy == Strategy.BATCH
     unroll = unroll or _unroll(recipe, batched, points)
     settings = dataclasses.replace(settings, swept=recipe.swept if batched else None, unroll=unroll)

@@ -2,8 +2,8 @@
 
 Every function gains a hidden first argument: the thread's twelve index registers, followed by
 the device arrays that the kernel took from globals and closures. Names that depend on the order
-of compiles are replaced, so that equal kernels have equal text. This is done on Numba's own text, because that
-text is also what runs with `specialize=False`, debug information and all.
+of compiles are replaced, so that equal kernels have equal text. This is done on Numba's own text, because
+that text is also what runs with `specialize=False`, debug information and all.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _THROUGH_AN_INTEGER = r"""%"\1.at" = ptrtoint \2 to i64\4
   %"\1.sum" = add i64 %"\1.at", \3\4
   %"\1" = inttoptr i64 %"\1.sum" to i8*\4"""
 _METADATA = re.compile(
-    r'(c"[^"]*")|^(?:!|target |\s*call void @"llvm\.dbg\.|declare void @"llvm\.dbg\.).*\n?|,? ?![a-z_.]+ !\d+',
+    r'(c"[^"]*")|^(?:!|target |\s*(?:call|declare) void @"llvm\.dbg\.).*\n?|,? ?![a-z_.]+ !\d+',
     re.M,
 )
 #: How Numba floors a signed division, up to the test of whether the result needs a correction.
