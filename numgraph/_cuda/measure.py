@@ -23,9 +23,7 @@ def resources(device: CudaDevice, step: Call) -> dict[str, float]:
             binary = build_entry(step.stub, device.limits.arch)
             loaded = device.function(binary, code.options.carveout)
             function = loaded.handle
-            found["spill_bytes"] = float(
-                sum(map(int, re.findall(r"(\d+) bytes spill assignments", binary.log)))
-            )
+            found["spill_bytes"] = float(sum(map(int, re.findall(r"(\d+) bytes spill stores", binary.log))))
         blocks = call(
             "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, config.threads, config.shared_memory
         )

@@ -87,21 +87,13 @@ def _laid_out(item: Item, rotations: Sequence[Rotation], settings: Settings) -> 
         priority=config.priority,
         cluster_policy=config.cluster_policy,
     )
-    import dataclasses
-    import os
-
-    options = op.code.options
-    if os.environ.get("NG_BOUNDS") and tile != _ONE:
-        options = dataclasses.replace(
-            options, launch_bounds=(config.threads, int(os.environ["NG_BOUNDS"]) // config.threads)
-        )
     planned = outline_inner([item], settings)
     region = Region(
         op.name,
         planned,
         Extent.THREAD,
         real,
-        options,
+        op.code.options,
         tile=tile,
         alternates=True,
         disjoint=tile != _ONE,

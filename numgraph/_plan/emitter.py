@@ -73,7 +73,7 @@ class Emitter:
         return self._scratch[key]
 
     def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> None:
-        # A control step may come to hold other nodes' assignments. Those of a disabled node set only scratch.
+        # A control step may come to hold other nodes' work. That of a disabled node sets only scratch.
         step.serial, step.enabled = self.item.serial, self.item.enabled or isinstance(step, Control)
         self.added.append(self.block.add(step, touched, barrier))
 
