@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numgraph as ng
-from kernels import cavity, ising, lennard_jones, spectral, wave
+from kernels import cavity, ising, langevin, lattice, lennard_jones, spectral, wave
 
 #: Temperature: magnetisation (Yang) and energy (Onsager) for each site.
 ISING = {1.5: (0.986500, -1.951117), 2.0: (0.911319, -1.745565), 3.0: (0.0, -0.817310)}
@@ -166,3 +166,26 @@ def test_spectral_converges_to_the_exact_solution():
 def test_spectral_equals_its_numba_loop():
     pytest.importorskip("cupy")
     assert_array_equal(run(spectral.model(25), "cuda", "frames"), spectral.numba_loop(25))
+
+
+def test_the_lattice_of_small_kernels_matches_ghia(device):
+    heights, u = lattice.centre_line(run(lattice.model(32, 9000), device, "velocity"))
+    assert_allclose(np.interp(list(cavity.GHIA), heights, u), list(cavity.GHIA.values()), atol=0.012)
+
+
+@pytest.mark.gpu
+def test_the_lattice_of_small_kernels_equals_its_numba_loop():
+    assert_array_equal(run(lattice.model(128, 100), "cuda", "velocity"), lattice.numba_loop(128, 100))
+
+
+def test_trapped_particles_share_their_energy_equally(device):
+    temperatures = np.float32([0.5, 2])
+    result = ng.sweep(langevin.model(20_000, 2000), {"temperature": temperatures}, ["x", "v"], device=device)
+    # The variance of 20,000 samples has a standard error of 1%.
+    assert_allclose(langevin.STIFFNESS * result.x.values.var(axis=1), temperatures, rtol=0.04)
+    assert_allclose(result.v.values.var(axis=1), temperatures, rtol=0.04)
+
+
+@pytest.mark.gpu
+def test_trapped_particles_equal_their_numba_loop():
+    assert_array_equal(run(langevin.model(5000, 300), "cuda", "x"), langevin.numba_loop(5000, 300, 1))

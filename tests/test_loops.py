@@ -374,7 +374,7 @@ def test_the_graph_does_not_grow_with_the_number_of_passes():
             two_buffers(Recorded(g), n)
         return len(g.nodes), len(list(g.instantiate("cpu")._state.machine.program.block.walk()))
 
-    assert size(10**3 + 1) == size(10**15 + 1)
+    assert size(10**12 + 1) == size(10**15 + 1)
 
 
 def test_a_step_of_zero_in_a_parameter_is_reported(device):

@@ -95,8 +95,8 @@ def test_any_order_that_the_edges_allow_gives_the_same(seed):
     """The CPU runs steps one by one, so this finds a missing edge that a GPU would show only now and then."""
     plan = state.lower
 
-    def reordered(*args):
-        planned = plan(*args)
+    def reordered(*args, **keywords):
+        planned = plan(*args, **keywords)
         latest_first(planned.block)
         return planned
 

@@ -129,6 +129,7 @@ class Executable:
             self._turns.take(turns.RUN)
             self._bindings.warn_if_replaced(state.blueprint)
             self._set(state, params)
+            state.check_tables(waits=True)
             state.start(None)
             state.wait()
 
@@ -137,6 +138,7 @@ class Executable:
         with self._open() as state, traced("numgraph start"):
             self._turns.take(turns.RUN)
             self._bindings.warn_if_replaced(state.blueprint)
+            state.check_tables(waits=False)
             state.start(stream)
 
     def synchronize(self) -> None:
@@ -260,6 +262,8 @@ class Executable:
             self._turns.take(turns.READ)
             state.wait()
             address, owner = state.locate(array)
+            if not array.storage.foreign:
+                state.assumptions.distrust(array, owner)
             return View(array, address, state.device.ordinal, owner, state.machine.stream.synchronize)
 
     def reset(self) -> None:
@@ -314,15 +318,15 @@ class Executable:
 
     @property
     def handle(self) -> cu.CUgraphExec:
-        """The raw `CUgraphExec`. An update of a node may replace it."""
+        """The raw `CUgraphExec`. An update of a node may replace it, and so may asking for a node's handles."""
         with self._open() as state:
-            return state.machine.runner.handle("exec")
+            return state.raw_handle("exec")
 
     @property
     def graph_handle(self) -> cu.CUgraph:
         """The raw `CUgraph` that `handle` was instantiated from."""
         with self._open() as state:
-            return state.machine.runner.handle("graph")
+            return state.raw_handle("graph")
 
     def close(self) -> None:
         """Wait for runs in flight, raising any error that they met, and release everything."""

@@ -74,4 +74,4 @@ class ExecutableNode:
     def handles(self) -> list[cu.CUgraphNode]:
         """The raw `CUgraphNode`s that the node became: several, if a loop around it was unrolled."""
         with self._open() as state:
-            return state.machine.runner.handle(self._item(state).serial)
+            return state.raw_handle(self._item(state).serial)

@@ -17,7 +17,7 @@ from numgraph._driver.context import Context, Resource, open_context
 from numgraph._errors import GraphError, OutOfMemoryError
 from numgraph._graph.arrays import bytes_at
 from numgraph._kernel.entry import Binary, build_entry
-from numgraph._plan.limits import Limits
+from numgraph._plan.limits import Limits, Rates
 from numgraph._plan.steps import Call, Program
 
 if TYPE_CHECKING:
@@ -63,6 +63,11 @@ class CudaDevice(Context):
             most_shared=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cache_bytes=self.attribute("L2_CACHE_SIZE"),
             priorities=range(greatest, least + 1),
+            rates=Rates(
+                processors=self.attribute("MULTIPROCESSOR_COUNT"),
+                clock=1e3 * self.attribute("CLOCK_RATE"),
+                float64_lanes=Rates.lanes / self.attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
+            ),
         )
         self._functions: weakref.WeakValueDictionary[Any, Resource] = weakref.WeakValueDictionary()
         self._recent: collections.deque[Resource] = collections.deque(maxlen=_RECENT_FUNCTIONS)

@@ -301,6 +301,10 @@ class Loop(Op):
         return max(0, trip_count(int(start), int(stop), int(step)))
 
 
+class Chunks(Loop):
+    """A loop that a pass has made, whose body takes so long that little unrolling will do."""
+
+
 def trip_count(start: Count, stop: Count, step: Count) -> Count:
     """Return the length of `range(start, stop, step)`. That of an empty range may be negative."""
     return -((start - stop) // step)

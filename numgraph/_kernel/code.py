@@ -125,7 +125,7 @@ class RegionCode(Code):
         return self.callees
 
 
-def _refusal_of(text: str) -> str:
+def refusal_of(text: str) -> str:
     """Say why NVVM would not take a module that has been through LLVM, if it would not."""
     try:
         toolkit.verify(toolkit.module_header() + print_typed(model.read(text)))
@@ -139,9 +139,9 @@ def _normalized(module: model.Module, symbol: str, captured: int) -> NormalForm:
     inlined = str(module)
     module = normal.cleaned(module)
     text, facts = str(module), facts_of(module, symbol, captured)
-    if _refusal_of(text):
+    if refusal_of(text):
         # The cleaning may bring in an operation that NVVM lacks.
-        text, facts = inlined, facts._replace(unpinnable=facts.unpinnable or _refusal_of(inlined))
+        text, facts = inlined, facts._replace(unpinnable=facts.unpinnable or refusal_of(inlined))
     return NormalForm(text, inlined, facts)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numgraph._config import Dim3
 from numgraph._errors import Line
 
 #: An exception that a kernel can raise: its class, its arguments and its (function, file, line).
@@ -20,6 +21,8 @@ class Site(NamedTuple):
     line: Line
     #: Of a kernel: what each of its statuses stands for.
     exceptions: tuple[tuple[int, Raised], ...] = ()
+    #: If its threads were reordered: the real block, the user's axis of each real one, and the user's block.
+    threads: tuple[Dim3, Dim3, Dim3] | None = None
 
 
 class Fault(enum.IntEnum):

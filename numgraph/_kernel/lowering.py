@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 
 from numgraph._kernel.faults import Fault
-from numgraph._kernel.normal import CHECK, DIVMOD
+from numgraph._kernel.normal import CHECK, DIVMOD, OPAQUE_ZERO
 from numgraph._llvm import model, writer
 from numgraph._llvm.model import Instruction
 from numgraph._llvm.writer import Function, Value, i32, i64
 
-#: `i32 ()`, which gives 0 in a way that no compiler can see through.
-OPAQUE_ZERO = "ng_zero"
 #: With checks, each function takes this first. A check that fails leaves its index and its size there.
 FAILURE = Value("ptr", "%ng.failure")
 

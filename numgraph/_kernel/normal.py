@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from numgraph._llvm import flow
 from numgraph._llvm.model import Instruction, Module
@@ -26,6 +26,8 @@ from numgraph._llvm.writer import Value, i64, struct_type
 REGISTERS = tuple(f"{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz")
 #: `void (i64 index, i64 size)`, and `{i64, i64} (i64 x, i64 y)`, which gives Python's `divmod`.
 CHECK, DIVMOD = "ng_check", "ng_divmod"
+#: `i32 ()`, which gives 0 in a way that no compiler can see through. Only pinned code has it.
+OPAQUE_ZERO = "ng_zero"
 ARITHMETIC = ("fadd", "fsub", "fmul")
 FLOATS = ("float", "double")
 SHARED_SPACE = 3
@@ -34,7 +36,7 @@ _PURE = "nounwind willreturn memory(none)"
 _SITE = re.compile(r"%ng\.site(\d+)_")
 _MASK = "ng.masked."
 #: All of libdevice is pure but for the functions that return through a pointer.
-_PURE_CALLS = re.compile(rf"__nv_|{DIVMOD}|nvvm\.read\.ptx\.sreg\.(warpsize|laneid)$")
+_PURE_CALLS = re.compile(rf"__nv_|{DIVMOD}|{OPAQUE_ZERO}|nvvm\.read\.ptx\.sreg\.(warpsize|laneid)$")
 _SIMPLIFY = ("sroa", "sccp", "aggressive_dce")
 #: Jumps are threaded first. Otherwise the counter of a `range` would become a select, which hides its length.
 _COMBINE = (
@@ -44,8 +46,8 @@ _COMBINE = (
     "instruction_combine",
     "sroa",
 )
-#: A loop whose length is a literal is unrolled up to so many passes, instructions and levels.
-_MOST_TRIPS, _MOST_UNROLLED, _MOST_LEVELS = 64, 6000, 4
+#: A loop whose length is a literal is unrolled up to so many passes and instructions, in so many rounds.
+_MOST_TRIPS, _MOST_UNROLLED, _MOST_LEVELS = 64, 6000, 10
 _UNROLL = ("loop_unroll", "instruction_combine", "simplify_cfg", "sroa", "new_gvn", "simplify_cfg")
 #: LLVM would spell out a store for each element of a large local array, which takes minutes.
 _LARGE_ARRAY = re.compile(r"\[\d{3,} x ")
@@ -107,6 +109,10 @@ def _prepare(module: Module) -> None:
         function.rewrite(dict.fromkeys(fixed, ()).get)
         function.prepend(fixed)
         function.substitute(dict(zip(dynamic[1:], dynamic[:1] * len(dynamic))))
+    _declare_effects(module)
+
+
+def _declare_effects(module: Module) -> None:
     for name, function in module.functions.items():
         if name == CHECK:
             function.attributes = "nounwind memory(inaccessiblemem: readwrite)"
@@ -162,11 +168,11 @@ def _mark_loops(module: Module) -> bool:
     found = False
     for function in module.defined:
         loops = {next(iter(loop)): loop for loop in flow.loops(function)}
-        trips = {head: flow.trip_count(loop, _MOST_TRIPS) or math.inf for head, loop in loops.items()}
+        trips = {head: flow.trip_count(loop) or math.inf for head, loop in loops.items()}
         short = {
             head
             for head, loop in loops.items()
-            if trips[head] * sum(map(len, loop.values())) <= _MOST_UNROLLED
+            if trips[head] <= _MOST_TRIPS and trips[head] * sum(map(len, loop.values())) <= _MOST_UNROLLED
         }
         for head, loop in loops.items():
             unrolled = short & loop.keys() == {head}
@@ -174,6 +180,28 @@ def _mark_loops(module: Module) -> bool:
             for block in (block for block in loop.values() if head in flow.successors(block)):
                 block[-1].suffix = f", !llvm.loop !{2 * unrolled}"
     return found
+
+
+def _unrolled(module: Module, fold: Callable[[Module], bool]) -> Module:
+    """Simplify, and unroll the short loops. `fold` may put in more constants, and says whether it did."""
+    for level in range(_MOST_LEVELS):
+        if fold(module) or not level:
+            module = _step(
+                module, (*_COMBINE, "simplify_cfg", "loop_simplify", "loop_rotate", "instruction_combine")
+            )
+        elif not _mark_loops(module):
+            break
+        else:
+            module = _step(module, _UNROLL)
+    return module
+
+
+def simplified(module: Module, fold: Callable[[Module], bool]) -> Module:
+    """Clean pinned code again, after constants have been put into it."""
+    _declare_effects(module)
+    return _step(
+        _unrolled(module, fold), ("new_gvn", "aggressive_dce", "simplify_cfg", "strip_dead_prototype")
+    )
 
 
 def cleaned(module: Module) -> Module:
@@ -195,11 +223,6 @@ def cleaned(module: Module) -> Module:
         return [Instruction(old.name, opcode, old.type, old.operands)]
 
     module.rewrite(mask)
-    module = _step(module, (*_COMBINE, "simplify_cfg", "loop_simplify", "loop_rotate", "instruction_combine"))
-    for level in range(_MOST_LEVELS):
-        if _mark_loops(module) or not level:
-            module = _step(module, _UNROLL)
-        else:
-            break
+    module = _step(_unrolled(module, lambda module: False), ("new_gvn", "simplify_cfg"))
     module.rewrite(unmask)
     return _step(module, ("new_gvn", "aggressive_dce", "simplify_cfg", "strip_dead_prototype"))

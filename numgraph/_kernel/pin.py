@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from numgraph._errors import CompileError
 from numgraph._kernel import cache, oracle, toolkit
 from numgraph._kernel.code import Code
-from numgraph._kernel.lowering import OPAQUE_ZERO
-from numgraph._kernel.normal import ARITHMETIC, FLOATS, site_of
+from numgraph._kernel.normal import ARITHMETIC, FLOATS, OPAQUE_ZERO, site_of
 from numgraph._llvm import model
 from numgraph._llvm.model import Function, Instruction, Module
 from numgraph._llvm.writer import Value

@@ -63,6 +63,16 @@ def with_dimensions(f: Function, real: Thread, grid: Dim3, block: Dim3, blocks_t
     return thread
 
 
+def covered(f: Function, real: Thread, extent: Dim3) -> list[Value]:
+    """Return a thread's global index along each axis. The function returns 0 if that is beyond `extent`."""
+    indices = []
+    for axis, size in zip("xyz", extent):
+        first = f.op("mul nuw", real[f"ctaid.{axis}"], real[f"ntid.{axis}"])
+        indices.append(f.op("add nuw", first, real[f"tid.{axis}"]))
+        f.ret_if(f.op("icmp uge", indices[-1], size), i32(0))
+    return indices
+
+
 def tiled(f: Function, real: Thread, grid: Dim3, tile: Dim3, backwards: Value) -> Iterator[Thread]:
     """Yield the threads of a real one whose block stands for a `tile` of the blocks of `grid`."""
     firsts = []

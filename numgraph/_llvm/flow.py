@@ -67,23 +67,26 @@ def literal(value: Value) -> int | None:
     return int(value.name) if value.name.lstrip("-").isdecimal() else None
 
 
-def trip_count(loop: Mapping[str, list[Instruction]], most: int) -> int | None:
-    """Return after how many passes a counter from one literal to another ends a loop, if `most` will do."""
-    definitions = {each.name: each for block in loop.values() for each in block}
-    for last in (block[-1] for block in loop.values()):
-        test = definitions.get(last.operands[0].name) if last.opcode == "br" else None
-        stays = [label.name in loop for label in last.operands[1:]]
-        if test is None or test.opcode != "icmp" or all(stays) or (end := literal(test.operands[1])) is None:
+def trip_count(loop: Mapping[str, list[Instruction]]) -> int | None:
+    """Return the most passes of a loop, if its one jump back tests a counter from one literal to another."""
+    head, definitions = next(iter(loop)), {each.name: each for block in loop.values() for each in block}
+    last, *others = (block[-1] for block in loop.values() if head in successors(block))
+    test = definitions.get(last.operands[0].name) if last.opcode == "br" and not others else None
+    stays = [label.name in loop for label in last.operands[1:]]
+    if test is None or test.opcode != "icmp" or all(stays) or (end := literal(test.operands[1])) is None:
+        return None
+    for phi in (each for each in loop[head] if each.opcode == "phi" and len(each.operands) == 4):
+        first, later = phi.operands[::2][:: -1 if phi.operands[1].name in loop else 1]
+        start, add = literal(first), definitions.get(later.name)
+        if start is None or add is None or add.opcode != "add" or add.operands[0] != phi.value:
             continue
-        for phi in (
-            each for each in next(iter(loop.values())) if each.opcode == "phi" and len(each.operands) == 4
-        ):
-            first, later = sorted(phi.operands[::2], key=lambda value: literal(value) is None)
-            start, add = literal(first), definitions.get(later.name)
-            if start is None or add is None or add.opcode != "add" or add.operands[0] != phi.value:
-                continue
-            if (step := literal(add.operands[1])) is not None and test.operands[0] in (phi.value, later):
-                counts = (start + step * (n + (test.operands[0] == later)) for n in range(most))
-                holds = (_TESTS[test.flags[-1][-2:]](count, end) for count in counts)
-                return next((n for n, true in enumerate(holds, 1) if not stays[not true]), None)
+        if (step := literal(add.operands[1])) and test.operands[0] in (phi.value, later):
+            start += step * (test.operands[0] == later)
+            # The test can change only where the counter reaches its end.
+            for n in (0, *range(max((end - start) // step, 0), max((end - start) // step, 0) + 3)):
+                count, top = start + step * n, 2 ** (int(phi.type[1:]) - 1)
+                if not all((0 if test.flags[-1][0] == "u" else -top) <= each < top for each in (count, end)):
+                    return None
+                if not stays[not _TESTS[test.flags[-1][-2:]](count, end)]:
+                    return n + 1
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, all_bytes
 from numgraph._graph.blueprint import Body, arrays_in, map_items, walk
 from numgraph._measure.stepping import UNTIMED, node_times
+from numgraph._optimize.explain import How
+from numgraph._optimize.pipeline import lower
 from numgraph._plan.steps import Call
 from numgraph._run.device import Device
 from numgraph._run.mirrors import Mirrors
@@ -72,7 +75,12 @@ def profile(state: State) -> pandas.DataFrame:
 
     times = node_times(_copy_of(state), state.device, state.settings, state.values)
     total = sum(seconds * runs for seconds, runs in times.values())
-    calls = {step.serial: step for step in state.machine.program.block.walk() if isinstance(step, Call)}
+    steps = list(state.machine.program.block.walk())
+    if any(how != How.ALONE for _, how, _ in state.machine.program.explain()):
+        # A node that shares a kernel is described as it would be alone. It has no dynamic shared memory.
+        plain = dataclasses.replace(state.settings, optimize=False)
+        steps = list(lower(state.blueprint.body, plain, state.device.limits).block.walk())
+    calls = {step.serial: step for step in steps if isinstance(step, Call)}
     rows = []
     for position, item in enumerate(walk(*state.blueprint.body.items)):
         op = item.op

@@ -6,22 +6,23 @@ that starts where the one before it ended finds that part of the arrays still in
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
 from numgraph._config import Dim3, LaunchConfig, launch_threads
 from numgraph._graph import ops
-from numgraph._graph.arrays import overlap
 from numgraph._graph.blueprint import Body, Item, walk_once
 from numgraph._graph.rotation import Rotation
+from numgraph._kernel.code import RegionCode
 from numgraph._optimize import writer
-from numgraph._optimize.explain import How, Note
-from numgraph._optimize.region import Extent, Region, covering, outline_inner
+from numgraph._optimize.dependence import stay_apart
+from numgraph._optimize.explain import Notes
+from numgraph._optimize.region import Extent, Region, outline_inner
+from numgraph._optimize.tasks import obstacle
 from numgraph._plan.steps import Settings
 
 #: The threads of one point from which its arrays may exceed the cache.
-_LEAST_REVERSED = 2**20
+LEAST_REVERSED = 2**20
 #: From so many threads, a quarter of the blocks still give every multiprocessor several rounds.
 _LEAST_TILED = 2**22
 #: A thread with more loads than this has enough of them in flight by itself.
@@ -30,37 +31,7 @@ _ONE = (1, 1, 1)
 
 
 def _is_large(item: Item) -> bool:
-    return isinstance(item.op, ops.Launch) and launch_threads(item.op.config) >= _LEAST_REVERSED
-
-
-def _obstacle(op: ops.Launch) -> str:
-    assert op.code is not None
-    if op.config.cluster or op.config.cooperative:
-        return "is launched in clusters or cooperatively"
-    if op.barrier:
-        return "takes a raw pointer"
-    if any(array.address % array.dtype.alignment for array, _ in op.arrays()):
-        return "works on a copy of an array that is not aligned"
-    return (
-        op.code.tie
-        or op.code.unpinnable
-        or "has a loop, in which it could wait for an earlier block" * bool(op.code.facts.loops)
-    )
-
-
-def _stay_apart(op: ops.Launch, rotations: Sequence[Rotation]) -> bool:
-    """Whether no array that is written overlaps another, in any pass of the loops around the launch."""
-    arrays = [(covering(array), written) for array, written in op.arrays()]
-    # Equal views share one parameter.
-    pairs = [
-        (a, b) for (a, written), (b, _) in itertools.permutations(arrays, 2) if written and a.key != b.key
-    ]
-    for rotation in reversed(rotations):
-        turned = (
-            (rotation.after(n, a), rotation.after(n, b)) for n in range(rotation.period) for a, b in pairs
-        )
-        pairs = list({(a.key, b.key): (a, b) for a, b in turned}.values())
-    return not any(overlap(a, b) for a, b in pairs)
+    return isinstance(item.op, ops.Launch) and launch_threads(item.op.config) >= LEAST_REVERSED
 
 
 def _tile(op: ops.Launch, rotations: Sequence[Rotation]) -> Dim3:
@@ -68,7 +39,7 @@ def _tile(op: ops.Launch, rotations: Sequence[Rotation]) -> Dim3:
     loads = sum(count for name, count in op.code.facts.operations.items() if name.startswith("load "))
     if op.code.options.max_registers or op.code.options.launch_bounds or loads > _MOST_LOADS:
         return _ONE
-    if launch_threads(op.config) < _LEAST_TILED or not _stay_apart(op, rotations):
+    if launch_threads(op.config) < _LEAST_TILED or not stay_apart(op.arrays(), rotations):
         return _ONE
     x, y = (2 - blocks % 2 for blocks in op.config.grid[:2])
     return x, y, 1
@@ -77,8 +48,10 @@ def _tile(op: ops.Launch, rotations: Sequence[Rotation]) -> Dim3:
 def _laid_out(item: Item, rotations: Sequence[Rotation], settings: Settings) -> tuple[ops.Launch, str]:
     op = item.op
     assert isinstance(op, ops.Launch) and op.code is not None
-    if obstacle := _obstacle(op):
-        return op, f"Its blocks keep their order, because the kernel {obstacle}."
+    if problem := obstacle(op) or "has a loop, in which it could wait for an earlier block" * bool(
+        op.code.facts.loops
+    ):
+        return op, f"Its blocks keep their order, because the kernel {problem}."
     tile, config = _tile(op, rotations), op.config
     real = LaunchConfig(
         tuple(blocks // count for blocks, count in zip(config.grid, tile)),
@@ -102,7 +75,7 @@ def _laid_out(item: Item, rotations: Sequence[Rotation], settings: Settings) -> 
     return writer.write(region), text + f" Each block does the work of {math.prod(tile)}." * (tile != _ONE)
 
 
-def lay_out_blocks(body: Body, settings: Settings, notes: dict[int, Note]) -> Body:
+def lay_out_blocks(body: Body, settings: Settings, notes: Notes) -> Body:
     if not any(map(_is_large, walk_once(*body.items))):
         return body
 
@@ -113,9 +86,9 @@ def lay_out_blocks(body: Body, settings: Settings, notes: dict[int, Note]) -> Bo
         op = item.op
         if isinstance(op, ops.Embed):
             return item._replace(op=ops.Embed(op.child._replace(body=visit_body(op.child.body, rotations))))
-        if isinstance(op, ops.Launch) and op.code and _is_large(item):
+        if isinstance(op, ops.Launch) and op.code and not isinstance(op.code, RegionCode) and _is_large(item):
             op, text = _laid_out(item, rotations, settings)
-            notes[item.serial] = Note(How.ALONE, text)
+            notes.did(item, text)
         rotations += (op.rotation,) if isinstance(op, ops.Loop) and op.cycles else ()
         return item._replace(op=op, bodies=tuple(visit_body(inner, rotations) for inner in item.bodies))
 

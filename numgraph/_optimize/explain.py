@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from numgraph._graph import ops
-from numgraph._graph.blueprint import Body, walk
+from numgraph._graph.blueprint import Body, Item, walk
+from numgraph._optimize.cost import Order
+from numgraph._optimize.tasks import Task
 from numgraph._plan.steps import Settings
 
 
@@ -17,11 +20,57 @@ class How(enum.StrEnum):
     TILED = "tiled"
 
 
-class Note(NamedTuple):
-    """What the passes did to one node, or what stopped them."""
+def _listed(labels: Iterable[str]) -> str:
+    """Name arguments without their kernel, which the row already names."""
+    return ", ".join(dict.fromkeys(label.partition(" of kernel")[0] for label in labels))
 
-    how: How
-    text: str
+
+class Notes:
+    """What the passes did to each node, and what stopped them, by its serial."""
+
+    def __init__(self) -> None:
+        self.how: dict[int, How] = {}
+        #: The nodes whose loops run inside their kernels.
+        self.inside: set[int] = set()
+        self.done: dict[int, dict[str, None]] = defaultdict(dict)
+        self.obstacles: dict[int, dict[str, None]] = defaultdict(dict)
+
+    def did(self, item: Item, text: str, how: How | None = None) -> None:
+        self.done[item.serial][text] = None
+        self.how |= {item.serial: how} if how else {}
+
+    def stopped(self, item: Item, text: str) -> None:
+        self.obstacles[item.serial][text] = None
+
+    def rewritten(self, task: Task, order: Order, transposed: Sequence[str]) -> None:
+        if constants := _listed([*task.numbers, *(argument.label for argument, _ in task.tables)]):
+            self.did(task.item, f"These are compiled in as constants: {constants}.")
+        if transposed:
+            self.did(
+                task.item, f"The layout of these is transposed while the loop runs: {_listed(transposed)}."
+            )
+        if order.axes != (0, 1, 2):
+            along = "xyz"[order.axes[0]]
+            self.did(
+                task.item,
+                f"The thread order is changed: neighbours run along {along}, in blocks of {order.block}.",
+            )
+
+    def fused(self, tasks: Sequence[Task]) -> None:
+        names = ", ".join(dict.fromkeys(task.item.name or task.launch.name for task in tasks))
+        for task in tasks:
+            self.did(task.item, f"One kernel does the work of these nodes: {names}.", How.FUSED)
+
+    def in_kernel(self, tasks: Sequence[Task], loop: Item, passes: int) -> None:
+        self.inside |= {task.item.serial for task in tasks}
+        if len({task.item.serial for task in tasks}) > 1:
+            self.fused(tasks)
+        for task in tasks:
+            self.did(
+                task.item,
+                f"The loop at {loop.line} runs inside the kernel, up to {passes:,} steps in a launch.",
+                How.FUSED,
+            )
 
 
 class Row(NamedTuple):
@@ -45,13 +94,15 @@ def _compiled(op: ops.Launch, settings: Settings) -> str:
     return "Its shapes and launch dimensions are compiled in." + nothing_more
 
 
-def explain(body: Body, settings: Settings, notes: Mapping[int, Note]) -> list[Row]:
+def explain(body: Body, settings: Settings, notes: Notes) -> list[Row]:
     rows = []
     for item in walk(*body.items):
-        if isinstance(item.op, ops.Launch):
-            how, text = notes.get(item.serial, (How.ALONE, ""))
-            sentences = filter(
-                None, ["It is disabled." * (not item.enabled), _compiled(item.op, settings), text]
+        if isinstance(op := item.op, ops.Launch):
+            sentences = [*["It is disabled."] * (not item.enabled), _compiled(op, settings)]
+            sentences += [*notes.done.get(item.serial, ()), *notes.obstacles.get(item.serial, ())]
+            if item.serial in notes.obstacles and op.code and op.code.line:
+                sentences.append(f"The kernel is defined at {op.code.line}.")
+            rows.append(
+                Row(item.name or op.name, notes.how.get(item.serial, How.ALONE).value, " ".join(sentences))
             )
-            rows.append(Row(item.name or item.op.name, how.value, " ".join(sentences)))
     return rows

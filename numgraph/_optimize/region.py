@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from numgraph._config import Dim3, LaunchConfig
-from numgraph._graph.arrays import ArrayRef, Storage
-from numgraph._graph.blueprint import Body, Item
-from numgraph._graph.expr import Parameter, Term
+from numgraph._graph import ops
+from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, new_array
+from numgraph._graph.blueprint import Body, Item, arrays_in, map_items, walk
+from numgraph._graph.expr import Origin, Term, rewritten
 from numgraph._kernel.code import Options
+from numgraph._plan.emitter import load
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Program, Settings
 
@@ -33,8 +35,10 @@ class Outline(NamedTuple):
     """Nodes, planned by themselves and for one point."""
 
     program: Program
-    #: What they take from the loops and reads around them, by the name of the parameter that stands for it.
-    outer: Mapping[str, Term]
+    #: What they take from the loops and reads around them, by the memory that stands for each value.
+    outer: Mapping[Storage, Term]
+    #: The working memory that no node names, such as the counters of loops. Each thread may have its own.
+    private: Sequence[Storage] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Region:
     shared: Mapping[Storage, int] = field(default_factory=dict)
     #: A real block does the work of so many, along x, y and z.
     tile: Dim3 = (1, 1, 1)
+    #: If it is given, only so many threads along each axis have anything to do.
+    extent: Dim3 | None = None
     #: Whether the blocks count down in every other launch.
     alternates: bool = False
     #: Whether no array that is written overlaps another.
@@ -61,26 +67,42 @@ def outline(body: Body, settings: Settings, whole: bool = True) -> Outline:
 
 
 def outline_inner(items: Sequence[Item], settings: Settings) -> Outline:
-    """Plan simple nodes from inside a body. Indices and elements are computed outside, and passed in."""
-    names: dict[bytes, Parameter] = {}
-    outer: dict[str, Term] = {}
+    """Plan nodes from inside a body. The indices and elements that they take from there are passed in."""
+    own = {
+        item.op.index.data
+        for item in walk(*items)
+        if isinstance(item.op, ops.Loop) and item.op.index is not None
+    }
+    own |= {item.op.element.data for item in walk(*items) if isinstance(item.op, ops.Read)}
+    homes: dict[Origin, ArrayRef] = {}
+    outer: dict[Storage, Term] = {}
 
-    def passed(term: Term) -> Term:
-        if term.on_host:
-            return term
-        if term.key not in names:
-            # No parameter of the user's has such a name.
-            names[term.key] = Parameter(f"#{len(names)}", term.dtype.type(0))
-            outer[names[term.key].name] = term
-        return names[term.key]
+    def passed(term: Term, _: Term | None) -> Term | None:
+        if not isinstance(term.data, Origin) or term.data in own:
+            return None if term.origins else term
+        if term.data not in homes:
+            homes[term.data] = new_array(StorageKind.SCRATCH, (), term.dtype)
+            outer[homes[term.data].storage] = term
+        return Term("index", (load(homes[term.data]),), term.dtype, term.weak)
 
     def indexed(array: ArrayRef) -> ArrayRef:
         return array.replace(
-            picks=tuple(pick._replace(position=passed(pick.position)) for pick in array.picks)
+            picks=tuple(p._replace(position=rewritten(p.position, passed)) for p in array.picks)
         )
 
-    body = Body(tuple(Item(item.serial, item.op.map(indexed, passed), item.line) for item in items))
-    return outline(body, settings, whole=False)._replace(outer=outer)
+    def change(item: Item) -> Item:
+        return Item(
+            item.serial,
+            item.op.map(indexed, lambda term: rewritten(term, passed)),
+            item.line,
+            bodies=item.bodies,
+        )
+
+    program = outline(
+        map_items(Body(tuple(items)), change), dataclasses.replace(settings, unroll=1), False
+    ).program
+    named = {array.storage for array, _ in arrays_in(*items)} | {program.status}
+    return Outline(program, outer, [storage for storage in program.storages if storage not in named])
 
 
 def covering(array: ArrayRef) -> ArrayRef:

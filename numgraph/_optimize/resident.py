@@ -12,8 +12,8 @@ from numgraph._graph.arrays import Storage, StorageKind
 from numgraph._graph.blueprint import Body, Item, walk
 from numgraph._graph.ops import Launch
 from numgraph._kernel.code import Code, Options
-from numgraph._optimize import writer
-from numgraph._optimize.explain import How, Note
+from numgraph._optimize import cost, writer
+from numgraph._optimize.explain import How, Notes
 from numgraph._optimize.region import PREDICATE_BYTES, Extent, Region, outline
 from numgraph._plan.limits import Limits
 from numgraph._plan.steps import Call, Conditional, Program, Settings, stride_of
@@ -26,11 +26,6 @@ _MOST_STEPS, _MOST_OPERANDS, _MOST_PARAMETERS, _MOST_LAUNCHED = 200, 3000, 480, 
 _BYTES_PER_THREAD = 128
 #: Threads that take turns need to be only so many as show a missing barrier.
 _THREADS_IN_TURN = 3
-#: In microseconds, for a five-point stencil on Hopper: a launch in a graph, and one thread's share of a
-#: multiprocessor in a resident kernel and in a batch.
-_LAUNCH_TIME, _RESIDENT_THREAD_TIME, _BATCH_THREAD_TIME = 1.3, 0.00024, 0.00056
-#: The same share where a resident kernel loops over the threads, and so computes their addresses anew.
-_LOOPED_THREAD_TIME = 0.0005
 
 
 class Unfit(Exception):
@@ -50,14 +45,12 @@ class Residence(NamedTuple):
     points: int | None
 
 
-def _require_faster(threads: int, loops: bool, limits: Limits, points: int | None) -> None:
-    if points is None:
-        return
-    # A thread with a loop may run for so long that launches cost nothing beside it.
-    launch = 0 if loops else _LAUNCH_TIME
-    each = _LOOPED_THREAD_TIME if threads > writer.MOST_UNROLLED * MAX_THREADS else _RESIDENT_THREAD_TIME
-    batch = launch + max(points * threads / limits.processors, min(threads, 256)) * _BATCH_THREAD_TIME
-    if -(-points // limits.processors) * threads * each > batch:
+def _require_faster(launches: Collection[Launch], limits: Limits, points: int | None) -> None:
+    threads = max((launch_threads(launch.config) for launch in launches), default=1)
+    facts = (launch.code.facts for launch in launches if launch.code)
+    if points is not None and not cost.resident_is_faster(
+        threads, writer.MOST_UNROLLED, facts, limits.rates, points
+    ):
         raise Unfit(f"{points} points in a block each would leave most of the GPU idle")
 
 
@@ -118,9 +111,6 @@ def _choose(
     users = [step.launch for step in calls if step.stub.code in codes]
     shared, size = _homes(planned.program, users, request.exposed, limits.most_shared)
     largest = max((launch_threads(each.config) for each in users or calls), default=1)
-    _require_faster(
-        largest, any(each.code and each.code.facts.loops for each in users), limits, request.points
-    )
     threads = block_size(largest, limits)
     # Left alone, the compiler spends on addresses the registers that a second block would need.
     paired = 2 * threads <= MAX_THREADS and 2 * size <= limits.most_shared
@@ -135,9 +125,7 @@ def _choose(
     )
 
 
-def make_resident(
-    body: Body, request: Residence, settings: Settings, limits: Limits, notes: dict[int, Note]
-) -> Body:
+def make_resident(body: Body, request: Residence, settings: Settings, limits: Limits, notes: Notes) -> Body:
     """Raise `Unfit` if it cannot be done. A batch must be able to serve `body`."""
     items = [item for item in walk(*body.items) if isinstance(item.op, Launch)]
     launches = [item.op for item in items if isinstance(item.op, Launch)]
@@ -158,9 +146,7 @@ def make_resident(
     if len({code.options.fastmath for code in codes}) > 1:
         raise Unfit("some of its kernels use fastmath and others do not")
     _state(launches, request.exposed, limits.most_shared)
-    _require_faster(
-        max((launch_threads(each.config) for each in launches), default=1), False, limits, request.points
-    )
+    _require_faster(launches, limits, request.points)
 
     region = _choose(body, codes, request, settings, limits)
     launch = writer.write(region)
@@ -170,5 +156,6 @@ def make_resident(
         f"All steps of a point run in one block of {region.config.threads} threads, "
         f"with {region.config.shared_memory:,} bytes of its arrays in shared memory."
     )
-    notes |= dict.fromkeys((item.serial for item in items), Note(How.FUSED, text))
+    for item in items:
+        notes.did(item, text, How.FUSED)
     return Body((Item(-1, launch, Line("<resident sweep>", 0)),))

@@ -22,6 +22,7 @@ from numgraph._kernel.stub import stored_type
 from numgraph._kernel.types import Part, Slot
 from numgraph._llvm.writer import Module, Value, i32, i64
 from numgraph._optimize.region import PREDICATE_BYTES, Extent, Region, covering
+from numgraph._plan.arithmetic import kind_of
 from numgraph._plan.steps import (
     BatchSize,
     Block,
@@ -90,11 +91,6 @@ class _Parameters:
                 (place, operand), Slot(type_, Part.VALUE), Argument("a number", Role.BYTES, operand)
             )
         term, slot = self.program.cells[operand.position], Slot(type_, Part.CELL, number=operand.offset)
-        if term.op == "param" and term.data in self.region.outline.outer:
-            term, slot = (
-                self.region.outline.outer[term.data],
-                Slot(type_, Part.VALUE, number=bool(operand.offset)),
-            )
         return self.get((type_, operand), slot, Argument("an expression", Role.SCALAR, term))
 
 
@@ -106,15 +102,41 @@ class _Writer:
         self.real = threads.unpack(f, f.args[0])
         self.rank, self.width = self.real["tid.x"], region.config.threads
         steps = region.outline.program.block.walk()
+        #: The memory that each thread has for itself, and which the compiler keeps in registers.
+        self.private: dict[Storage, Value] = {}
         self.predicates = [step.predicate for step in steps if isinstance(step, Conditional)]
         if region.scope == Extent.BLOCK:
             memory = f'@"{_SYMBOL}_shared"'
             self.module.parts[memory] = f"{memory} = external addrspace(3) global [0 x i8], align 128"
             self.shared = f.let("i8*", f"addrspacecast [0 x i8] addrspace(3)* {memory} to i8*")
+        else:
+            self._begin_thread()
         self._block(region.outline.program.block)
         f.ret(i32(0))
 
+    def _begin_thread(self) -> None:
+        f, region, parameters = self.f, self.region, self.parameters
+        parity = parameters.get(Part.PARITY, Slot("i32", Part.PARITY)) if region.alternates else i32(0)
+        x, y, z = (blocks * count for blocks, count in zip(region.config.grid, region.tile))
+        self.threads = list(threads.tiled(f, self.real, (x, y, z), region.tile, f.op("icmp ne", parity, 0)))
+        if region.extent is not None:
+            # The kernels' own guards then fold away, and a loop around them can keep its state in registers.
+            threads.covered(f, self.threads[0], region.extent)
+
+        def variable(nbytes: int) -> Value:
+            return f.convert("bitcast", f.variable(f"[{-(-nbytes // 8)} x i64]"), "i8*")
+
+        self.shared = variable(PREDICATE_BYTES * len(self.predicates))
+        self.private = {storage: variable(storage.nbytes) for storage in region.outline.private}
+        for storage, term in region.outline.outer.items():
+            kind, argument = kind_of(term.dtype), Argument("an index or an element", Role.SCALAR, term)
+            for n in range(term.dtype.itemsize // int(kind[1]) * (storage in self.private)):
+                value = parameters.get((storage, n), Slot(stored_type(kind), Part.VALUE, number=n), argument)
+                f.store(value, f.offset(self.private[storage], n * int(kind[1])))
+
     def _address(self, array: ArrayRef) -> Value:
+        if array.storage in self.private:
+            return self.f.offset(self.private[array.storage], array.address)
         home = self.region.shared.get(array.storage)
         return (
             self.parameters.address(array)
@@ -176,7 +198,7 @@ class _Writer:
     def _control(self, step: Control) -> None:
         f, operands = self.f, self._operands(step)
         first = {"tid.x": i32(0), "ntid.x": i32(1)}
-        with f.when(f.op("icmp eq", self.rank, 0)):
+        with f.when(f.op("icmp eq", self.rank if self.region.scope == Extent.BLOCK else i32(0), 0)):
             run_control(
                 f,
                 step.stub,
@@ -205,14 +227,7 @@ class _Writer:
 
         total = launch_threads(config)
         if self.region.scope == Extent.THREAD:
-            parity = (
-                self.parameters.get(Part.PARITY, Slot("i32", Part.PARITY))
-                if self.region.alternates
-                else i32(0)
-            )
-            for thread in threads.tiled(
-                f, self.real, config.grid, self.region.tile, f.op("icmp ne", parity, 0)
-            ):
+            for thread in self.threads:
                 call(thread)
         elif total > MOST_UNROLLED * self.width:
             with f.count(i32(total), self.rank, self.width) as number:

@@ -17,6 +17,7 @@ from numgraph._kernel.code import RegionCode
 from numgraph._kernel.faults import STATUS, Fault, Site
 from numgraph._kernel.stub import KINDS, Stub
 from numgraph._kernel.types import Part, Slot
+from numgraph._kernel.variant import Variant
 from numgraph._plan.arithmetic import Arithmetic, Parts, kind_of
 from numgraph._plan.host import may_fault
 from numgraph._plan.steps import (
@@ -244,7 +245,8 @@ class _Binder(Arithmetic):
             self.emit("leave", "b1", self.negated(self._sound(self.literal("b1", True), site)))
         returned = self.emit("call", "i4", *args)
         if (self.settings.checked or code.options.debug) and not isinstance(code, RegionCode):
-            site = Site(str(code), step.line, tuple(code.exceptions.items()))
+            threads = (config.block, code.axes, code.block) if isinstance(code, Variant) else None
+            site = Site(str(code), step.line, tuple(code.exceptions.items()), threads)
             self.emit("status", "b1", returned, self._status(), self._site(site))
         grid, block = (config.grid, config.block) if step.specialize else (None, None)
         return Stub(

@@ -6,6 +6,24 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Rates:
+    """How fast a GPU is. The defaults are an H100's, by which the CPU device chooses too."""
+
+    processors: int = 132
+    clock: float = 1.75e9
+    #: In one cycle of one multiprocessor: operations, those on float64, and bytes from the shared cache.
+    lanes: int = 128
+    float64_lanes: float = 64
+    cache_bytes: int = 24
+    #: Seconds from one launch in a graph to the next.
+    launch: float = 1.3e-6
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.cache_bytes * self.processors * self.clock
+
+
+@dataclass(frozen=True)
 class Limits:
     """The defaults are those of a GPU."""
 
@@ -18,6 +36,7 @@ class Limits:
     #: Bytes of the fastest cache that all threads of a launch share.
     cache_bytes: int
     priorities: range
+    rates: Rates = Rates()
     #: The threads of a block that run in step. With one, they take turns, and a block's shape costs nothing.
     warp: int = 32
     #: The streams that share all processors. With more, while nodes wait for one another. With none, each

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 #: After `until` has ended a loop, the rest of the unrolled body still launches, masked. So keep it short.
 _UNROLL_WITH_UNTIL = 16
+_UNROLL_OF_CHUNKS = 12
 
 
 def _integer(number: int) -> Term:
@@ -70,6 +71,8 @@ class LoopPlan:
         )
         budget = self.out.settings.unroll
         cost = _cost(self.body, budget)
+        if isinstance(self.op, ops.Chunks):
+            budget = min(budget, _UNROLL_OF_CHUNKS)
         if self.op.until is not None:
             budget, cost = min(budget, _UNROLL_WITH_UNTIL), cost + 1
         self.empty = cost == 0

@@ -223,6 +223,8 @@ class Program:
     #: All the memory that it uses, apart from the caller's device arrays, and which of it each point has.
     storages: list[Storage]
     replicated: set[Any]
+    #: The tables whose contents are compiled in. It must not run once one holds other bytes.
+    assumed: Sequence[tuple[ArrayRef, bytes]] = ()
     #: Returns a row for each of the user's kernel nodes: its name, how it runs, and notes.
     explain: Callable[[], Sequence[tuple[str, str, str]]] = list
 

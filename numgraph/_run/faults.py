@@ -19,7 +19,11 @@ _OF_EXPRESSIONS: dict[int, tuple[type[DeviceError], str]] = {
 def exception_for(status: np.void, sites: Sequence[Site]) -> BaseException:
     code, site = int(status["code"]), sites[status["site"]]
     index, size = int(status["index"]), int(status["size"])
-    thread = f"thread {tuple(status['thread'].tolist())} of block {tuple(status['block'].tolist())}"
+    rank, block = status["thread"], status["block"]
+    if site.threads is not None:
+        real, axes, given = site.threads
+        block, rank = np.divmod((block * real + rank)[np.argsort(axes)], given)
+    thread = f"thread {tuple(rank.tolist())} of block {tuple(block.tolist())}"
     where = f"\n  at {site.line}"
     if code == Fault.KERNEL_INDEX:
         # Numba has already added the size to a negative index.

@@ -11,8 +11,11 @@ from numgraph._errors import GraphError, warn
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, bytes_at, host_buffer, host_view
 from numgraph._graph.blueprint import Blueprint, arrays_in
 from numgraph._graph.random import STATE, leads_to
+from numgraph._kernel.code import RegionCode
 from numgraph._optimize.pipeline import lower
-from numgraph._plan.steps import Settings
+from numgraph._optimize.tasks import Surroundings, first_contents
+from numgraph._plan.steps import Call, Settings
+from numgraph._run.assumptions import Assumptions
 from numgraph._run.device import Device
 from numgraph._run.machine import Machine, first_states
 from numgraph._run.mirrors import Mirrors
@@ -32,6 +35,7 @@ class State:
         self._error: BaseException | None = None
         #: The random states that have been written since the last run.
         self._restored: set[Storage] = set()
+        self.assumptions = Assumptions()
         self.load(blueprint, defaults(blueprint.params))
 
     def load(self, blueprint: Blueprint, values: dict[str, np.ndarray]) -> None:
@@ -46,7 +50,11 @@ class State:
             if array.size:
                 self.device.check_reach(array.address, str(array))
         mirrors = Mirrors(array for array, _ in used.values())
-        program = lower(blueprint.body, self.settings, self.device.limits, mirrors.rename)
+        edited = self.assumptions.edited(blueprint.body)
+        around = Surroundings(self._contents, edited, lambda: self.device.free_bytes() // 2)
+        program = lower(
+            blueprint.body, self.settings, self.device.limits, mirrors.rename, surroundings=around
+        )
         if self.running and (self._copied_back or self.machine.program.sites or len(self._retired) > 64):
             self._finish()
         earlier = (self.blueprint, self.machine.runner, self.machine.placement) if self.running else None
@@ -67,6 +75,41 @@ class State:
             and array.size
             and mirrors.rename(array).storage in placed
         ]
+
+    def _contents(self, array: ArrayRef) -> bytes | None:
+        """Return the bytes of a table, if the optimiser may rely on them."""
+        storage, memory = array.storage, self.machine.owned.get(array.storage)
+        if not self.assumptions.trusts(array, memory):
+            return None
+        if memory is None and not storage.foreign:
+            return first_contents(array)
+        return self.read(array).tobytes("A")
+
+    def check_tables(self, waits: bool) -> None:
+        """Lower again if a table that is compiled in may have changed. Only one who `waits` can look at a GPU's."""
+        stale = False
+        for array, data in self.machine.program.assumed:
+            storage, memory = array.storage, self.machine.owned.get(array.storage)
+            if storage.foreign or self.assumptions.written:
+                unseen = storage.kind == StorageKind.DEVICE and not waits
+                if unseen or self._contents(array) != data:
+                    self.assumptions.distrust(array, memory)
+            stale |= not self.assumptions.trusts(array, memory)
+        if stale:
+            self.load(self.blueprint, self.values)
+        self.assumptions.written = False
+
+    def raw_handle(self, what: str | int) -> Any:
+        """Return the raw "exec" or "graph" handle, or those of the node with this serial."""
+        self.machine.runner.handle(what)
+        self.assumptions.unwatched = True
+        program = self.machine.program
+        shared = isinstance(what, int) and any(
+            isinstance(step, Call) and isinstance(step.stub.code, RegionCode) for step in program.block.walk()
+        )
+        if (shared and isinstance(what, int) and self.assumptions.keep_alone(what)) or program.assumed:
+            self.load(self.blueprint, self.values)
+        return self.machine.runner.handle(what)
 
     def set(self, changes: dict[str, np.ndarray]) -> None:
         values, machine = self.values | changes, self.machine
@@ -156,6 +199,7 @@ class State:
         if array.storage.kind == StorageKind.HOST:
             host_view(array, array.address)[...] = data
             return
+        self.assumptions.written = True
         if array.storage.seeding is not None:
             self._restored.add(array.storage)
         address, (low, high) = self.locate(array)[0], array.span
@@ -175,6 +219,7 @@ class State:
                 "Restore it with sim.write, or let the graph own it: g.array(data)."
             )
         self.wait()
+        self.assumptions.written = True
         self._restored.clear()
         current: dict[int, Storage] = {}
         for storage, memory in list(self.machine.owned.items()):

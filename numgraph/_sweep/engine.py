@@ -13,8 +13,9 @@ import numpy as np
 from numgraph._errors import DeviceError, OutOfMemoryError
 from numgraph._graph.arrays import Storage
 from numgraph._kernel.faults import STATUS
+from numgraph._kernel.variant import Variant
 from numgraph._plan import host
-from numgraph._plan.steps import CELL_BYTES, Call, Program, Settings, stride_of
+from numgraph._plan.steps import CELL_BYTES, Call, Program, stride_of
 from numgraph._run.device import Device
 from numgraph._run.faults import exception_for
 from numgraph._run.machine import Machine, first_states
@@ -103,26 +104,27 @@ class Lane:
         )
 
 
+class Plan(NamedTuple):
+    """It holds no memory of a device, and so can be kept."""
+
+    recipe: Recipe
+    choice: strategies.Choice
+    program: Program
+
+
 class Engine:
     """`points` is the size of the only sweep that it will run, or `None` if it is kept open."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        device: Device,
-        strategy: Strategy,
-        settings: Settings,
-        points: int | None,
-        tuned: Tuned,
-    ) -> None:
-        self.choice, program = strategies.choose(
-            strategy, recipe, device.limits, settings, points, tuned.unroll
-        )
+    def __init__(self, plan: Plan, device: Device, points: int | None, tuned: Tuned) -> None:
+        recipe, self.choice, program = plan
         #: The entries that hold the user's kernels, each of which is one compile.
         stubs = (step.stub for step in program.block.walk() if isinstance(step, Call))
         users, resident = recipe.codes, self.choice.strategy == Strategy.RESIDENT
         self.stubs = {
-            s for s in stubs if resident or (s.code and any(code in users for code in s.code.kernels))
+            s
+            for s in stubs
+            if resident
+            or (s.code and any(code in users or isinstance(code, Variant) for code in s.code.kernels))
         }
         self._width, self.capacity = strategies.lanes_and_capacity(
             self.choice.strategy, recipe, program, device, points, tuned

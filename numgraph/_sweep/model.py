@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from numgraph._errors import refusal
 from numgraph._graph import ops
@@ -56,12 +57,44 @@ def _without_references(item: Item) -> Item:
     return item._replace(op=op)
 
 
+@dataclasses.dataclass
+class _Kept:
+    """The last model of a graph, and what has been planned for it. The graph holds this."""
+
+    blueprint: Blueprint
+    model: Model
+    plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+    def is_of(self, blueprint: Blueprint) -> bool:
+        names = [
+            [(name, id(value)) for name, value in (each.params | each.named).items()]
+            for each in (self.blueprint, blueprint)
+        ]
+        return self.blueprint.body == blueprint.body and names[0] == names[1]
+
+
+_kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+
+
+def plans_of(model: Model) -> dict[Hashable, Any]:
+    """Return a place for plans, which the next sweep of the same graph gets again if nothing can have changed."""
+    kept = _kept.get(id(model))
+    return {} if kept is None else kept.plans
+
+
 def detach(graph: object) -> Model:
     """Freeze `graph`, reading the arrays that are bound to it once, now."""
-    blueprint = draft_of(graph, "the model function must return an ng.Graph").blueprint()
+    draft = draft_of(graph, "the model function must return an ng.Graph")
+    blueprint = draft.blueprint()
+    if isinstance(kept := draft.last_sweep, _Kept) and kept.is_of(blueprint):
+        return kept.model
     blueprint.check_complete()
     for item in walk(*blueprint.body.items):
         _refuse_shared_writes(item)
-    mirrors = Mirrors(blueprint.arrays(), copied=True)
+    arrays = blueprint.arrays()
     body = map_items(blueprint.body, _without_references)
-    return Model(body, blueprint.params, blueprint.named).map(mirrors.rename)
+    model = Model(body, blueprint.params, blueprint.named).map(Mirrors(arrays, copied=True).rename)
+    draft.last_sweep = None
+    if not any(array.storage.foreign for array in arrays):
+        draft.last_sweep = _kept[id(model)] = _Kept(blueprint, model)
+    return model

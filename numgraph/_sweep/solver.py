@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -14,14 +15,14 @@ from numgraph._devices import open_device
 from numgraph._graph.arrays import ArrayRef
 from numgraph._plan.steps import Settings
 from numgraph._run.device import arithmetic_of
-from numgraph._sweep.engine import Batch, Columns, Engine
+from numgraph._sweep.engine import Batch, Columns, Engine, Plan
 from numgraph._sweep.family import Family, Member
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
-from numgraph._sweep.model import Model
+from numgraph._sweep.model import Model, plans_of
 from numgraph._sweep.outcome import Outcome, finish
 from numgraph._sweep.recipe import Recipe
 from numgraph._sweep.result import Rows
-from numgraph._sweep.strategies import Choice, Strategy
+from numgraph._sweep.strategies import Choice, Strategy, choose
 
 #: The graphs of a model function are built so many at a time, or as many as hold so many bytes.
 _MOST_MEMBERS, _MOST_BYTES = 1024, 2**28
@@ -79,7 +80,7 @@ class Solver(PointSolver):
         if isinstance(self.job.model, Model):
             key = frozenset(study.swept)
             if key not in self._engines:
-                recipe = self._recipe(study, self.job.model, [], {})
+                recipe = functools.partial(self._recipe, study, self.job.model, [], {})
                 self._add_engine(request, key, recipe, sum(map(len, spans)))
             batches = self._use_engine(request, key).run(spans, study.columns)
         else:
@@ -100,14 +101,30 @@ class Solver(PointSolver):
         params = [name for name in study.swept if name not in arrays]
         return Recipe(model, self.job.outputs, [*swept, *params], given | arrays)
 
-    def _add_engine(self, request: Request, key: Hashable, recipe: Recipe, points: int) -> None:
+    def _add_engine(self, request: Request, key: Hashable, recipe: Callable[[], Recipe], points: int) -> None:
         while len(self._engines) >= _KEPT_ENGINES:
             self._fixed.pop(self._engines.popitem(last=False)[0], None)
-        job, size = self.job, points if request.once else None
+        job, size, limits = self.job, points if request.once else None, self.device.limits
         settings = Settings(job.specialize, checked=job.checks, optimize=job.optimize)
-        engine = self._engines[key] = Engine(
-            recipe, self.device, Strategy(job.strategy), settings, size, job.tuned
+        plans = plans_of(job.model) if isinstance(job.model, Model) else {}
+        which = (
+            tuple(request.study.swept),
+            job.outputs,
+            job.strategy,
+            limits,
+            settings,
+            size,
+            job.tuned.unroll,
         )
+        if (plan := plans.pop(which, None)) is None:
+            made = recipe()
+            plan = Plan(made, *choose(Strategy(job.strategy), made, limits, settings, size, job.tuned.unroll))
+        # A plan that was made with a warning is made again, so that the warning is too.
+        if job.strategy in (Strategy.AUTO, plan.choice.strategy) and not job.checks:
+            plans[which] = plan
+        for old in list(plans)[:-_KEPT_ENGINES]:
+            plans.pop(old, None)
+        engine = self._engines[key] = Engine(plan, self.device, size, job.tuned)
         request.compiles += len(engine.stubs - self._stubs)
         self._stubs |= engine.stubs
 
@@ -143,7 +160,9 @@ class Solver(PointSolver):
         family = Family(members, study.swept, self._fixed.get(key))
         if key not in self._engines or family.fixed != self._fixed[key]:
             self._engines.pop(key, None)
-            self._add_engine(request, key, self._recipe(study, *family.model()), len(chosen))
+            self._add_engine(
+                request, key, functools.partial(self._recipe, study, *family.model()), len(chosen)
+            )
             self._fixed[key] = family.fixed
 
         def columns(part: np.ndarray) -> Columns:

@@ -16,8 +16,9 @@ from numgraph._graph.blueprint import walk
 from numgraph._kernel.code import Code
 from numgraph._kernel.entry import link_entry
 from numgraph._kernel.stub import plain_stub
-from numgraph._optimize.pipeline import lower
+from numgraph._optimize.pipeline import loops_run_inside, lower
 from numgraph._optimize.resident import Residence, Unfit, Unpinned
+from numgraph._optimize.tasks import Surroundings, first_contents
 from numgraph._plan.limits import Limits
 from numgraph._plan.loops import launches_in
 from numgraph._plan.steps import Call, Program, Settings, stride_of
@@ -50,6 +51,8 @@ _USUALLY_STAGED, _MOST_STAGED = 2**22, 2**28
 _MOST_CPU_POINTS = 256
 #: Planning and instantiating a node takes as long as so many passes of a while node. And the least unrolling.
 _PASSES_PER_NODE, _LEAST_UNROLL = 32, 8
+#: Nobody can reach the arrays that the points of a sweep share.
+_ALONE = Surroundings(first_contents)
 
 
 class Choice(NamedTuple):
@@ -149,6 +152,9 @@ def choose(
             if wanted == Strategy.AUTO and not settings.optimize:
                 raise Unfit("optimize is False")
             batch = dataclasses.replace(settings, swept=recipe.swept)
+            may_differ = wanted == Strategy.AUTO and limits.fast_shared and settings.specialize
+            if may_differ and loops_run_inside(recipe.body, batch, limits, _ALONE):
+                raise Unfit("its loops run inside their kernels, with the state in registers")
             return _chosen(Strategy.RESIDENT, "", lower(recipe.body, batch, limits, residence=residence))
         except Unfit as unfit:
             strategy, reason = Strategy.BATCH, f"not 'resident': {unfit}"
@@ -171,7 +177,7 @@ def choose(
     batched = strategy == Strategy.BATCH
     unroll = unroll or _unroll(recipe, batched, points)
     settings = dataclasses.replace(settings, swept=recipe.swept if batched else None, unroll=unroll)
-    return _chosen(strategy, reason, lower(recipe.body, settings, limits))
+    return _chosen(strategy, reason, lower(recipe.body, settings, limits, surroundings=_ALONE))
 
 
 def lanes_and_capacity(

@@ -191,6 +191,8 @@ class Draft:
         self.serial = next_serial()
         #: The top level, and the scope where the next node goes.
         self.top = self.scope = Scope()
+        #: What the last sweep of this graph has kept for the next.
+        self.last_sweep: object = None
         self.params: dict[str, Parameter] = {}
         self.named: dict[str, ArrayRef] = {}
         #: For each set of names that an embedded graph brings, a node that brings it.

@@ -1,0 +1,151 @@
+"""A specialised kernel as `Code` again: with its own order of threads, and with some arrays transposed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numgraph._config import Dim3
+from numgraph._kernel import cache, threads
+from numgraph._kernel.code import Code, NormalForm
+from numgraph._kernel.footprints import Pointer, pointers_into
+from numgraph._kernel.normal import DIVMOD, thread_type
+from numgraph._kernel.specialize import FUNCTION, INDICES, Specialized
+from numgraph._llvm import flow, writer
+from numgraph._llvm.model import Function, Instruction, Module
+from numgraph._llvm.passes import Unit
+from numgraph._llvm.writer import Value, i64
+
+
+class Transposed(NamedTuple):
+    """An array whose rows have `columns` elements of `itemsize` bytes is kept with its columns `pitch` bytes apart."""
+
+    columns: int
+    itemsize: int
+    pitch: int
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Variant(Code):
+    """It is right for any block shape, and any grid that covers `extent`."""
+
+    source: Specialized
+    #: For each real axis: the axis of the user's launch that it runs along, and how many threads it has.
+    axes: Dim3
+    extent: Dim3
+    #: The block that the kernel sees.
+    block: Dim3
+    #: By position among the slots.
+    transposed: tuple[tuple[int, Transposed], ...]
+
+    def module(self) -> Module:
+        """Return its normal form, which is pinned."""
+        wrapper = writer.Module()
+        f = wrapper.function(self.symbol, "i32", [thread_type(0), *(slot.type for slot in self.slots)])
+        indices = threads.covered(f, threads.unpack(f, f.args[0]), self.extent)
+        ordered = [indices[self.axes.index(axis)] for axis in range(3)]
+        blocks = [f.op("udiv", index, size) for index, size in zip(ordered, self.block)]
+        f.ret(f.call("i32", FUNCTION, *(f.convert("zext", n, "i64") for n in ordered + blocks), *f.args[1:]))
+        module = Unit(self.source.text).model()
+        function = module.functions[FUNCTION]
+        for position, layout in self.transposed:
+            _transpose(module, function, function.parameters[len(INDICES) + position], layout)
+        return Unit(wrapper, module).inline_into(self.symbol).model()
+
+
+def _linear(pointer: Pointer, definitions: Mapping[str, Instruction]) -> tuple[Counter[Value], int]:
+    """Write the bytes by which a pointer has moved as a sum of values with factors, and a constant."""
+    terms, constant, waiting = Counter[Value](), 0, [(factor, index, 8) for factor, index in pointer.indices]
+    while waiting:
+        factor, value, depth = waiting.pop()
+        source = definitions.get(value.name) if depth else None
+        opcode = "" if source is None else "add" if "disjoint" in source.flags else source.opcode
+        by = flow.literal(source.operands[1]) if source and opcode in ("mul", "shl") else None
+        if (literal := flow.literal(value)) is not None:
+            constant += factor * literal
+        elif source and opcode in ("add", "sub"):
+            a, b = source.operands
+            waiting += [(factor, a, depth - 1), (-factor if opcode == "sub" else factor, b, depth - 1)]
+        elif source and by is not None and abs(by) < (2**31 if opcode == "mul" else 31):
+            waiting.append((factor * (by if opcode == "mul" else 2**by), source.operands[0], depth - 1))
+        else:
+            terms[value] += factor
+    return terms, constant
+
+
+def _transpose(module: Module, function: Function, parameter: Value, layout: Transposed) -> None:
+    """Send each access to where its byte now lies. No access may span two elements."""
+    definitions, row = function.definitions(), layout.columns * layout.itemsize
+    pointers = pointers_into(0, parameter, function.users())
+    assert pointers is not None
+    after: dict[str, list[Instruction]] = {}
+    for pointer in pointers:
+        made = after[pointer.value.name] = []
+
+        def let(opcode: str, a: Value, b: Value | int, made: list[Instruction] = made) -> Value:
+            b = i64((b + 2**63) % 2**64 - 2**63) if isinstance(b, int) else b
+            made.append(Instruction(module.fresh("ng.moved"), opcode, "i64", [a, b]))
+            return made[-1].value
+
+        def divided(x: Value, by: int, made: list[Instruction] = made) -> list[Value]:
+            made.append(both := module.call(module.fresh("ng.moved"), "{ i64, i64 }", DIVMOD, x, i64(by)))
+            made += (
+                Instruction(module.fresh("ng.moved"), "extractvalue", "i64", [both.value], suffix=f", {n}")
+                for n in (0, 1)
+            )
+            return [each.value for each in made[-2:]]
+
+        terms, constant = _linear(pointer, definitions)
+        rows, rest = i64(constant // row), i64(constant % row)
+        for value, factor in terms.items():
+            if factor % row:
+                rest = let("add", let("mul", value, factor), rest)
+            else:
+                rows = let("add", let("mul", value, factor // row), rows)
+        if flow.literal(rest) is None:
+            # The column is known only when it runs.
+            more, rest = divided(rest, row)
+            rows = let("add", rows, more)
+        column = let("udiv", rest, layout.itemsize)
+        offset = let("add", let("mul", column, layout.pitch), let("urem", rest, layout.itemsize))
+        offset = let("add", let("mul", rows, layout.itemsize), offset)
+        made.append(
+            Instruction(module.fresh("ng.moved"), "getelementptr", "ptr", [parameter, offset], target="i8")
+        )
+        for user, _ in pointer.uses:
+            user.operands = [
+                made[-1].value if operand == pointer.value else operand for operand in user.operands
+            ]
+    function.rewrite(lambda old: [old, *after[old.name]] if old.name in after else None)
+    function.prepend(after.get(parameter.name, ()))
+
+
+def variant_of(
+    code: Code,
+    source: Specialized,
+    block: Dim3,
+    axes: Dim3,
+    extent: Dim3,
+    transposed: Mapping[int, Transposed],
+) -> Variant:
+    """`transposed` goes by the slots of `code`."""
+    moved = tuple((n, transposed[slot]) for n, slot in enumerate(source.slots) if slot in transposed)
+    written = frozenset(n for n, slot in enumerate(source.slots) if slot in code.facts.written)
+    facts = code.facts._replace(written=written, loops=source.loops, operations=source.operations)
+    return Variant(
+        name=code.name,
+        symbol="ng_" + cache.key_of(source.key, repr((block, axes, extent, moved)))[:24],
+        slots=tuple(code.slots[slot] for slot in source.slots),
+        options=code.options,
+        original=(),
+        normal=NormalForm("", "", facts),
+        links=code.links,
+        line=code.line,
+        source=source,
+        axes=axes,
+        extent=extent,
+        block=block,
+        transposed=moved,
+    )

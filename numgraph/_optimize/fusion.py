@@ -1,0 +1,97 @@
+"""Chooses the neighbouring nodes that one kernel can stand for: those whose threads depend only on their own work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from numgraph._graph import ops
+from numgraph._graph.blueprint import Item
+from numgraph._optimize import cost, elementwise
+from numgraph._optimize.dependence import conflict, shared_slots
+from numgraph._optimize.tasks import Task
+from numgraph._plan.limits import Rates
+
+#: These bound the time to compile a kernel, and its parameters.
+_MOST_TASKS, _MOST_OPERATIONS, _MOST_SLOTS = 12, 8000, 200
+#: Work that does not depend on its neighbour could run beside it, unless it is over in a few launches' time.
+_SHORT = 3
+
+
+def obstacle(group: Sequence[Task], task: Task, before: bool = False) -> str:
+    """Say why a task cannot be in one kernel with a group. It comes after the group, or else `before` it."""
+    tasks = [*group, task]
+    if len({each.code.options.fastmath for each in tasks if each.code.original}) > 1:
+        return "only one of them uses fastmath"
+    size = sum(sum(each.source.operations.values()) for each in tasks)
+    if (
+        len(tasks) > _MOST_TASKS
+        or size > _MOST_OPERATIONS
+        or sum(len(t.source.slots) for t in tasks) > _MOST_SLOTS
+    ):
+        return "one kernel would grow too long"
+    if not cost.can_cover(tasks):
+        return "their launches have very different shapes"
+    return next(
+        filter(None, (conflict(task, each) if before else conflict(each, task) for each in group)), ""
+    )
+
+
+def _pays(group: Sequence[Task], task: Task, layouts: cost.Layouts, rates: Rates) -> bool:
+    apart = [cost.best_order(tasks, layouts, rates)[1] for tasks in (group, [task])]
+    depends = any(any(shared_slots(each, task)) for each in group)
+    together = cost.best_order([*group, task], layouts, rates)[1]
+    return together < sum(apart) and (depends or max(apart) < _SHORT * rates.launch)
+
+
+def beside(item: Item, group: Sequence[Task], before: bool, usable: Callable[[Task], bool]) -> Task | None:
+    """Return a fill or a copy as a task that can join a group, if there is a way."""
+    x, y, z = map(max, zip(*(task.extent for task in group)))
+    ways = elementwise.tasks_beside(item, (x, y, z))
+    return next((task for task in ways if usable(task) and not obstacle(group, task, before)), None)
+
+
+def groups(
+    entries: Iterable[Task | Item],
+    joins: Callable[[Item], bool],
+    usable: Callable[[Task], bool],
+    layouts: cost.Layouts,
+    rates: Rates,
+    stopped: Callable[[Task, Task, str], None],
+) -> Iterator[list[Task] | Item]:
+    """Yield the entries in order, with the tasks in groups. `joins` says which nodes may share a kernel.
+
+    `stopped` hears of each kernel that could not join the one before it.
+    """
+    group: list[Task] = []
+    waiting: list[Item] = []
+
+    def takes(task: Task | None) -> bool:
+        return task is not None and _pays(group, task, layouts, rates)
+
+    for entry in entries:
+        if isinstance(entry, Task) and group and joins(entry.item):
+            problem = obstacle(group, entry) or "it would not be faster" * (not takes(entry))
+            if not problem:
+                group.append(entry)
+                continue
+            stopped(next(task for task in reversed(group) if task.code.original), entry, problem)
+        moves = isinstance(entry, Item) and isinstance(entry.op, ops.Fill | ops.Copy) and joins(entry)
+        if moves and group and isinstance(entry, Item) and takes(task := beside(entry, group, False, usable)):
+            group += [task] if task else []
+            continue
+        yield from [group] * bool(group)
+        group = []
+        if isinstance(entry, Task) and joins(entry.item):
+            group = [entry]
+            while waiting and takes(task := beside(waiting[-1], group, True, usable)):
+                group[:0] = [task] if task else []
+                waiting.pop()
+        if isinstance(entry, Item) and moves:
+            waiting.append(entry)
+            continue
+        yield from waiting
+        waiting = []
+        if not group:
+            yield [entry] if isinstance(entry, Task) else entry
+    yield from waiting
+    yield from [group] * bool(group)

@@ -1,0 +1,292 @@
+"""Each pass does its work where it can prove it safe, says so, and leaves every result as it was."""
+
+import numpy as np
+import pytest
+import random_programs
+from numba import cuda, float32
+
+import numgraph as ng
+from kernels import langevin, lattice
+from numgraph._cpu.device import CPU
+from numgraph._kernel.entry import link_entry
+from numgraph._optimize import cost
+from numgraph._optimize.pipeline import lower
+from numgraph._plan.limits import Limits, Rates
+from numgraph._plan.steps import Call, Settings
+
+N = 200
+HOPPER = Limits("sm_90a", 132, CPU.limits.most_shared, 50 * 2**20, range(1))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_equal_python(device, seed):
+    random_programs.check_eagerly(seed, device)
+
+
+def optimized(graph, device, *names):
+    """Run with and without the optimiser. Return its explanation, and the arrays, on which both agree."""
+    found = []
+    for optimize in (False, True):
+        with graph.instantiate(device, optimize=optimize) as sim:
+            sim.run()
+            found.append([sim.read(name) for name in names])
+            table = sim.explain()
+    for plain, rewritten in zip(*found):
+        assert plain.tobytes() == rewritten.tobytes()
+    return table, *found[1]
+
+
+def compiled(index):
+    """Make a kernel that adds `b[index]` to `a[i]`, where a thread has `i`, `n`, a `table` and `width`."""
+    lines = ["def add(a, b, table, width):", "    i, n = cuda.grid(1), a.size"]
+    lines += ["    if i >= n:", "        return", f"    a[i] += b[{index}]"]
+    exec("\n".join(lines), names := {"cuda": cuda, "itself": cuda.jit(device=True)(lambda i: i)})
+    return cuda.jit(names["add"])
+
+
+@cuda.jit
+def count_up(b):
+    for i in range(cuda.grid(1), b.size, cuda.gridsize(1)):
+        b[i] += i
+
+
+@cuda.jit
+def square(b):
+    i = cuda.grid(1)
+    if i < b.size:
+        b[i] = b[i] * b[i] % 1000 + i
+
+
+OWN = ["i", "i % n", "min(i, n - 1)", "max(i, 0)", "i - n", "i if i < n else 0", "itself(i)"]
+OWN += ["i // width * width + i % width", "i + table[1]"]
+OTHERS = [
+    "(i + 1) % n",
+    "i - 1",
+    "min(i + 1, n - 1)",
+    "i if i != 77 else 3",
+    "b[i] % n",
+    "i + table[2] * (i > 0)",
+]
+
+
+@pytest.mark.parametrize("index", OWN + OTHERS)
+def test_kernels_fuse_exactly_when_each_thread_keeps_to_its_own(index):
+    kernel = compiled(index)
+    with ng.Graph() as g:
+        a, b, table = g.zeros(N, np.int64, "a"), g.array(np.arange(N)), g.array([5, 0, -1])
+        for t in g.loop(5):
+            square[2, 128](b)
+            kernel[7, 32](a, b, table, 13)
+    table, found = optimized(g, "cpu", "a")
+    expected, b, table_ = np.zeros(N, np.int64), np.arange(N), [5, 0, -1]
+    for t in range(5):
+        b = b * b % 1000 + np.arange(N)
+        names = {"n": N, "b": b, "table": table_, "width": 13, "itself": int}
+        expected += [b[eval(index, names | {"i": i})] for i in range(N)]
+    np.testing.assert_array_equal(found, expected)
+    assert list(table.how) == ["fused" if index in OWN else "alone"] * 2
+    assert (index in OWN) != ("not fused with 'square' (at " + __file__ in table.notes[1])
+
+
+def test_a_grid_stride_loop_runs_inside_its_kernel(device):
+    with ng.Graph() as g:
+        b = g.zeros(N, np.int64, "b")
+        for t in g.loop(50):
+            count_up[2, 32](b)
+    table, b = optimized(g, device, "b")
+    assert "runs inside the kernel" in table.notes[0]
+    np.testing.assert_array_equal(b, 50 * np.arange(N))
+
+
+@cuda.jit
+def scale(dst, src, k):
+    j, i = cuda.grid(2)
+    if i < dst.shape[0] and j < dst.shape[1]:
+        dst[i, j] += k * src[i, j]
+
+
+def test_fills_and_copies_join_kernels_of_other_block_shapes(device):
+    first = np.arange(40 * 50.0).reshape(40, 50)
+    with ng.Graph() as g:
+        a, b, c = g.array(first), g.zeros((40, 50)), g.zeros((40, 50), name="c")
+        g.fill(b, 1.0)
+        scale[(2, 5), (32, 8)](b, a, 2.0)
+        scale[(4, 3), (16, 16)](a, b, 3.0)
+        g.copy(c, a)
+    table, c = optimized(g, device, "c")
+    np.testing.assert_array_equal(c, first + 3 * (1 + 2 * first))
+    assert table.notes[0].endswith("these nodes: fill, scale, copy.")
+    assert len(lower(g._blueprint().body, Settings(), HOPPER).block.steps) == 1
+
+
+@cuda.jit
+def smooth(u, out):
+    x, y = cuda.grid(2)
+    if x < u.shape[0] and y < u.shape[1]:
+        out[x, y] = u[x - 1, y] + u[x, y - 1] + float32(cuda.threadIdx.x + 100 * cuda.blockIdx.y)
+
+
+def test_threads_turn_to_follow_memory_and_still_see_their_own_launch(device):
+    first = np.random.default_rng(0).integers(0, 99, (500, 300)).astype(np.float32)
+    for order, turned in (("C", True), ("F", False)):
+        with ng.Graph() as g:
+            u = g.array(np.array(first, order=order))
+            smooth[(32, 19), (16, 16)](u, g.array(np.array(first, order=order), name="out"))
+        table, out = optimized(g, device, "out")
+        x, y = np.indices(first.shape)
+        np.testing.assert_array_equal(
+            out, np.roll(first, 1, 0) + np.roll(first, 1, 1) + x % 16 + y // 16 * 100
+        )
+        assert ("thread order is changed" in table.notes[0]) == turned
+
+
+def test_a_fault_in_a_turned_launch_names_the_users_thread(device):
+    with ng.Graph() as g:
+        smooth[(32, 19), (16, 16)](g.zeros((500, 300), np.float32), g.zeros((500, 299), np.float32)[:, :])
+    with g.instantiate(device, checks=True) as sim:
+        assert "thread order" in sim.explain().notes[0]
+        with pytest.raises(
+            IndexError, match=r"size 299 in kernel 'smooth', thread \(\d+, 11, 0\) of block \(\d+, 18"
+        ):
+            sim.run()
+
+
+def test_a_transposed_array_is_seen_as_declared(device):
+    with ng.Graph() as g:
+        cavity, frames = lattice.Cavity(128, g.array), g.zeros((20, 130**2), name="frames")
+        g.bind(cavity.f, name="f")
+        for t in g.loop(20):
+            cavity.step()
+            g.copy(frames[t], cavity.f[:, 5])
+    table, f, frames = optimized(g, device, "f", "frames")
+    assert "transposed while the loop runs: argument 4 ('f')" in table.notes[0]
+    assert list(table.how[:4]) == ["fused", "fused", "fused", "alone"]
+    assert np.ptp(frames[-1]) > 0
+    np.testing.assert_array_equal(frames[-1], f[:, 5])
+
+
+@cuda.jit
+def shift(out, source, offsets, times):
+    i = cuda.grid(1)
+    if i < out.size:
+        out[i] += times * source[(i + offsets[0]) % source.size]
+
+
+def shifting(table):
+    with ng.Graph() as g:
+        out, source = g.zeros(N, np.int64, "out"), g.array(np.arange(N))
+        table = g.array(table) if isinstance(table, list) else table
+        for t in g.loop(200):
+            node = shift[2, 128](out, source, table, 1)
+    return g, table, node
+
+
+def by_write(sim, table):
+    sim.write(table, [7])
+
+
+def by_view(sim, table):
+    view = sim.view(table)
+    sim.run()
+    sim.write("out", 0)
+    (np.from_dlpack(view) if sim.device == "cpu" else cuda.as_cuda_array(view))[0] = 7
+
+
+def by_the_caller(sim, table):
+    table[0] = 7
+
+
+@pytest.mark.parametrize("starts", [False, True])
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [(list, by_write), (list, by_view), (np.array, by_the_caller), (cuda.to_device, by_the_caller)],
+)
+def test_a_table_that_is_compiled_in_may_still_change(device, make, change, starts):
+    if make is cuda.to_device and device == "cpu":
+        pytest.skip("the CPU device takes no GPU array")
+    g, table, _ = shifting(make([3]))
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert "constants: argument 4 ('times'), argument 3 ('offsets')" in sim.explain().notes[0]
+        np.testing.assert_array_equal(sim.read("out"), 200 * np.roll(np.arange(N), -3))
+        sim.write("out", 0)
+        change(sim, table)
+        sim.start() if starts else sim.run()
+        np.testing.assert_array_equal(sim.read("out"), 200 * np.roll(np.arange(N), -7))
+        assert "'offsets'" not in sim.explain().notes[0]
+
+
+def test_an_edited_node_is_compiled_once_more_and_no_more(device):
+    g, table, node = shifting([0])
+    out, source = node.operands["args"][:2]
+    with g.instantiate(device) as sim:
+        stubs = set()
+        for times in (2, 3, 4):
+            sim[node].update(args=(out, source, table, times))
+            stubs |= {step.stub for step in sim._state.machine.program.block.walk() if isinstance(step, Call)}
+            sim.run()
+        sim[node].enabled = False
+        sim.run()
+        np.testing.assert_array_equal(sim.read("out"), 200 * 9 * np.arange(N))
+    assert len(stubs) == 1
+
+
+def test_a_sweep_over_a_table_compiles_once(device):
+    g, table, _ = shifting([0])
+    g.bind(table, name="offsets")
+    result = ng.sweep(g, {"offsets": [[1], [2], [3]]}, ["out"], device=device, strategy="batch")
+    np.testing.assert_array_equal(result.out, [200 * np.roll(np.arange(N), -n) for n in (1, 2, 3)])
+    assert result.attrs["compiles"] == 1
+
+
+def test_a_second_sweep_sees_an_edit_of_the_graph(device):
+    g, _, node = shifting([0])
+    for times in (1, 1, 2):
+        if times == 2:
+            node.update(args=(*node.operands["args"][:3], 2))
+        result = ng.sweep(g, {"out": [np.zeros(N, int)]}, ["out"], device=device)
+        np.testing.assert_array_equal(result.out[0], 200 * times * np.arange(N))
+
+
+@cuda.jit
+def drift(x, t):
+    i = cuda.grid(1)
+    if i < x.size:
+        x[i] = (3 * x[i] + t + i) % 10007
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 0), (0, 1), (0, 100), (7, 133), (-13, 40)])
+def test_a_periodic_output_leaves_the_other_passes_in_the_kernel(device, start, stop):
+    with ng.Graph() as g:
+        x, totals = g.zeros(N, np.int64, "x"), g.zeros(8, np.int64, "totals")
+        for t in g.loop(g.param("start", start), g.param("stop", stop)):
+            drift[2, 128](x, t)
+            with g.when((t + 1) % 25 == 0):
+                g.reduce("sum", x, totals[t // 25, ...])
+    table, x, totals = optimized(g, device, "x", "totals")
+    expected, sums = np.zeros(N, np.int64), np.zeros(8, np.int64)
+    for t in range(start, stop):
+        expected = (3 * expected + t + np.arange(N)) % 10007
+        if (t + 1) % 25 == 0:
+            sums[t // 25] = expected.sum()
+    assert (x.tolist(), totals.tolist()) == (expected.tolist(), sums.tolist())
+    assert "up to 25 steps in a launch" in table.notes[0]
+
+
+def test_the_state_of_a_loop_stays_in_registers_and_a_launch_stays_short():
+    program = lower(langevin.model(10**6, 10**6)._blueprint().body, Settings(), HOPPER)
+    step = next(step for step in program.block.walk() if isinstance(step, Call))
+    ptx = link_entry(step.stub, "sm_90", "ptx").data.decode()
+    loop = ptx[ptx.rindex("$L__BB", 0, ptx.index("fma.rn")) :].partition("bra ")[0]
+    assert "fma.rn" in loop and ".global" not in loop
+    assert 100 < int(program.explain()[0].notes.partition("up to ")[2].split()[0].replace(",", "")) < 20_000
+
+
+def test_slow_float64_makes_a_batch_the_better_choice():
+    with ng.Graph() as g:
+        scale[(2, 8), (32, 8)](g.zeros((64, 64)), g.zeros((64, 64)), 2.0)
+    facts = (
+        g._blueprint().body.items[0].op.code.facts._replace(operations={"fmul double": 8, "fadd double": 8})
+    )
+    assert cost.resident_is_faster(4096, 8, [facts], Rates(), 1)
+    assert not cost.resident_is_faster(4096, 8, [facts], Rates(float64_lanes=2), 1)
