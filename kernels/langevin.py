@@ -21,7 +21,8 @@ def advance(x, v, states, kick, dt):
     if i < x.size:
         # Over many steps only the variance of the noise matters, so a uniform number will do.
         noise = xoroshiro128p_uniform_float32(states, i) - float32(0.5)
-        v[i] += dt * (-STIFFNESS * x[i] - FRICTION * v[i]) + kick * noise
+        v[i] -= dt * (STIFFNESS * x[i] + FRICTION * v[i])
+        v[i] += kick * noise
         x[i] += dt * v[i]
 
 

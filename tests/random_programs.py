@@ -166,7 +166,7 @@ class Program:
     @staticmethod
     def run(statement, arrays, table, t, launch):
         if statement[0] == "fill":
-            arrays[statement[1]][statement[3]] = t + 20
+            arrays[statement[1]][statement[3]] = t + 20 if statement[2] else 7
         elif statement[0] == "copy":
             arrays[statement[1]][statement[3]] = arrays[statement[2]][statement[3]]
         else:

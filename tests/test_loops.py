@@ -369,12 +369,14 @@ def test_a_generator_may_drive_the_loop(device):
 
 
 def test_the_graph_does_not_grow_with_the_number_of_passes():
-    def size(n):
+    def size(n, optimize):
         with ng.Graph() as g:
             two_buffers(Recorded(g), n)
-        return len(g.nodes), len(list(g.instantiate("cpu")._state.machine.program.block.walk()))
+        return len(g.nodes), len(
+            list(g.instantiate("cpu", optimize=optimize)._state.machine.program.block.walk())
+        )
 
-    assert size(10**12 + 1) == size(10**15 + 1)
+    assert size(10**3 + 1, False) == size(10**15 + 1, False) > size(10**15 + 1, True)
 
 
 def test_a_step_of_zero_in_a_parameter_is_reported(device):

@@ -290,3 +290,82 @@ def test_slow_float64_makes_a_batch_the_better_choice():
     )
     assert cost.resident_is_faster(4096, 8, [facts], Rates(), 1)
     assert not cost.resident_is_faster(4096, 8, [facts], Rates(float64_lanes=2), 1)
+
+
+@cuda.jit
+def add_entry(out, table, row, column, unused):
+    i = cuda.grid(1)
+    if i < out.size:
+        out[i] += table[row, column]
+
+
+def adding_entries(table, unused=lambda g, t: 0):
+    with ng.Graph() as g:
+        out, table = g.zeros(1024, np.int64, "out"), table(g)
+        for t in g.loop(10):
+            add_entry[8, 128](out, table, 0, 1, unused(g, t))
+    return g
+
+
+def test_a_table_in_fortran_order_is_read_as_it_lies(device):
+    table, out = optimized(adding_entries(lambda g: np.array([[0, 1, 2], [10, 11, 12]]).T), device, "out")
+    assert set(out) == {100}
+    assert "'table'" in table.notes[0] and "runs inside the kernel" in table.notes[0]
+
+
+def test_a_table_that_is_compiled_in_is_state_like_any_other(device):
+    with adding_entries(lambda g: g.array([[0, 2]])).instantiate(device) as sim:
+        sim.run()
+        sim.update(adding_entries(lambda g: g.array([[0, 8]])))
+        sim.run()
+        assert set(sim.read("out")) == {40}
+
+
+def test_an_argument_that_is_not_used_still_faults(device):
+    with adding_entries(lambda g: g.array([[0, 2]]), lambda g, t: 10 // (t - 4)).instantiate(device) as sim:
+        with pytest.raises(ZeroDivisionError, match="add_entry"):
+            sim.run()
+        assert set(sim.read("out")) == {18}
+
+
+@cuda.jit
+def scatter(a, hashes):
+    i = cuda.grid(1)
+    if i < len(a):
+        for q in range(9):
+            a[i, q] += q
+        a[i, hashes[i] - hashes[i] // np.uint64(9) * np.uint64(9)] += 100
+
+
+def test_copies_elements_and_hashed_columns_follow_a_transposed_array(device):
+    hashes = np.random.default_rng(0).integers(2**61, 2**64, 100_000, np.uint64)
+    with ng.Graph() as g:
+        a, b = (g.zeros((hashes.size, 9), np.int64, name) for name in "ab")
+        probe, keys = g.zeros(30, np.int64, "probe"), g.array(hashes)
+        for t in g.loop(30):
+            scatter[400, 256](a, keys)
+            b[:] = a
+            probe[t] = a[7, 1]
+    table, a, b, probe = optimized(g, device, "a", "b", "probe")
+    assert "transposed" in table.notes[0]
+    np.testing.assert_array_equal(b, 30 * (np.arange(9) + 100 * (hashes[:, None] % 9 == np.arange(9))))
+    np.testing.assert_array_equal(probe, np.arange(1, 31) * a[7, 1] // 30)
+
+
+def test_an_edge_that_points_backwards_is_kept(device):
+    with ng.Graph() as g:
+        a, b = g.zeros(N, np.int64, "a"), g.zeros(N, np.int64, "b")
+        nodes = [square[2, 128](a), square[2, 128](a), count_up[2, 128](b), count_up[2, 128](b)]
+    nodes[0].pred.add(nodes[3])
+    np.testing.assert_array_equal(optimized(g, device, "a", "b")[2], 2 * np.arange(N))
+
+
+def test_a_loop_whose_bound_faults_counts_no_passes(device):
+    with ng.Graph() as g:
+        count, b = g.array([77], name="count"), g.zeros(N, np.int64)
+        for t in g.loop(10 // g.param("zero", 0), count=count):
+            square[2, 128](b)
+    with g.instantiate(device) as sim:
+        with pytest.raises(ZeroDivisionError):
+            sim.run()
+        assert sim.read("count") == 0

@@ -5,6 +5,7 @@ Whatever is not linear there is an atom, of which only the range is known. A for
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ AXES = ("x", "y", "z")
 #: No thread lives to make so many passes of one loop.
 _MOST_PASSES = 2**36
 _MOST_DEPTH = 100
+_BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
@@ -174,6 +176,10 @@ class Values:
             return self.sum((by if opcode == "mul" else 2**by, self.of(x)))
         if opcode == "xor" and by == -1:
             return self.sum((-1, self.of(x)), (-1, number(1)))
+        if opcode in _BITWISE and a.low == a.high:
+            return number(_BITWISE[opcode](a.low, by))
+        if opcode == "lshr" and shifts and by and a.high < 0:
+            return self._divmod(self.sum((1, a), (1, number(2 ** int(x.type[1:])))), 2**by)[0]
         if opcode == "and" and by > 0:
             return self._divmod(a, by + 1)[1] if by & (by + 1) == 0 else self.atom(source.value.name, 0, by)
         if shifts and (opcode == "ashr" or (opcode == "lshr" and a.low >= 0)):

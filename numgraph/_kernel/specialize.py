@@ -18,6 +18,7 @@ from numgraph._kernel.affine import Box
 from numgraph._kernel.code import Code, refusal_of
 from numgraph._kernel.footprints import Access, Footprint, footprint_of, pointers_into
 from numgraph._kernel.pin import pinned
+from numgraph._kernel.types import Part
 from numgraph._llvm import flow, model
 from numgraph._llvm.model import Function, Instruction, Module
 from numgraph._llvm.passes import size_of
@@ -138,7 +139,11 @@ def _specialized(code: Code, arch: str, known: Known) -> Specialized | None:
     module = normal.simplified(module, lambda module: _read_tables(module.functions[FUNCTION], tables, used))
     function = module.functions[FUNCTION]
     users = function.users()
-    remaining = {slot: parameter for slot, parameter in parameters.items() if users.get(parameter.name)}
+    # An argument stays even if it is not used, since computing it may fault.
+    gone = {slot for slot, _ in known.numbers} | {
+        n for n, slot in enumerate(code.slots) if slot.part == Part.NULL
+    }
+    remaining = {slot: each for slot, each in parameters.items() if slot not in gone or users.get(each.name)}
     function.parameters = [*INDICES, *remaining.values()]
     if refusal_of(text := str(module)):
         return None

@@ -98,16 +98,13 @@ def _transpose(module: Module, function: Function, parameter: Value, layout: Tra
             return [each.value for each in made[-2:]]
 
         terms, constant = _linear(pointer, definitions)
-        rows, rest = i64(constant // row), i64(constant % row)
+        # With a column that is known only when it runs, the whole offset is divided: parts of it may overflow.
+        unit = 1 if any(factor % row for factor in terms.values()) else row
+        rows, rest = i64(constant // unit), i64(constant % unit)
         for value, factor in terms.items():
-            if factor % row:
-                rest = let("add", let("mul", value, factor), rest)
-            else:
-                rows = let("add", let("mul", value, factor // row), rows)
-        if flow.literal(rest) is None:
-            # The column is known only when it runs.
-            more, rest = divided(rest, row)
-            rows = let("add", rows, more)
+            rows = let("add", let("mul", value, factor // unit), rows)
+        if unit == 1:
+            rows, rest = divided(rows, row)
         column = let("udiv", rest, layout.itemsize)
         offset = let("add", let("mul", column, layout.pitch), let("urem", rest, layout.itemsize))
         offset = let("add", let("mul", rows, layout.itemsize), offset)

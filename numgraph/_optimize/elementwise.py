@@ -75,7 +75,8 @@ def _task(item: Item, arguments: list[ops.Argument], axes: Sequence[int | None])
                 moved = f.op("add", f.op("mul", index, stride), moved) if stride else moved
             pointers.append(f.offset(f.args[len(INDICES) + slot], moved))
             accesses.append(Access(slot, dst.itemsize, slot == 0, False, (x, y, z), offset, (a, b, c), (), 1))
-        f.store(f.load(type_, pointers[1]) if arrays[1:] else f.args[-1], pointers[0])
+        value = f.let(type_, f"load {type_}, {pointers[1]}") if arrays[1:] else f.args[-1]
+        f.do(f"store {value}, {pointers[0]}")
     f.ret(i32(0))
 
     text, footprint = str(module), Footprint(tuple(accesses), (x, y, z), 3 * len(accesses), 0)

@@ -13,8 +13,6 @@ from numgraph._plan.limits import Rates
 
 #: These bound the time to compile a kernel, and its parameters.
 _MOST_TASKS, _MOST_OPERATIONS, _MOST_SLOTS = 12, 8000, 200
-#: Work that does not depend on its neighbour could run beside it, unless it is over in a few launches' time.
-_SHORT = 3
 
 
 def obstacle(group: Sequence[Task], task: Task, before: bool = False) -> str:
@@ -37,10 +35,11 @@ def obstacle(group: Sequence[Task], task: Task, before: bool = False) -> str:
 
 
 def _pays(group: Sequence[Task], task: Task, layouts: cost.Layouts, rates: Rates) -> bool:
-    apart = [cost.best_order(tasks, layouts, rates)[1] for tasks in (group, [task])]
-    depends = any(any(shared_slots(each, task)) for each in group)
-    together = cost.best_order([*group, task], layouts, rates)[1]
-    return together < sum(apart) and (depends or max(apart) < _SHORT * rates.launch)
+    """Work that does not depend on its neighbour already runs beside it."""
+    if not any(any(shared_slots(each, task)) for each in group):
+        return False
+    apart = sum(cost.best_order(tasks, layouts, rates)[1] for tasks in (group, [task]))
+    return cost.best_order([*group, task], layouts, rates)[1] < apart
 
 
 def beside(item: Item, group: Sequence[Task], before: bool, usable: Callable[[Task], bool]) -> Task | None:
@@ -70,7 +69,7 @@ def groups(
 
     for entry in entries:
         if isinstance(entry, Task) and group and joins(entry.item):
-            problem = obstacle(group, entry) or "it would not be faster" * (not takes(entry))
+            problem = obstacle(group, entry) or "one kernel would not be faster" * (not takes(entry))
             if not problem:
                 group.append(entry)
                 continue

@@ -35,6 +35,8 @@ class Moved(NamedTuple):
         columns, size, pitch = self.layout
         row, offset = columns * size, view.address - self.array.address
         axes = [*zip(view.shape, view.strides), *((pick.size, pick.stride) for pick in view.picks)]
+        if view.storage.space != self.array.storage.space or not view.size:
+            return None
         inside = self.array.span[0] <= view.span[0] and view.span[1] <= self.array.span[1]
         if not inside or view.itemsize != size or math.gcd(offset, *(s for _, s in axes)) % size:
             return None

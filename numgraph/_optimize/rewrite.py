@@ -25,6 +25,7 @@ from numgraph._optimize.dependence import conflict, stay_apart
 from numgraph._optimize.explain import Notes
 from numgraph._optimize.region import Extent, Region, outline_inner
 from numgraph._optimize.tasks import Surroundings, Task, Tasks
+from numgraph._plan.host import may_fault
 from numgraph._plan.limits import Limits
 from numgraph._plan.steps import Settings
 
@@ -55,9 +56,7 @@ class _Place(NamedTuple):
         return next((moved.home for moved in self.moved if moved.array.key == array.key), array)
 
     def view(self, array: ArrayRef) -> ArrayRef:
-        return next(
-            (moved.view(array) or array for moved in self.moved if overlap(array, moved.array)), array
-        )
+        return next((new for moved in self.moved if (new := moved.view(array)) is not None), array)
 
     def usable(self, task: Task) -> bool:
         """Whether the arrays of a fill or a copy are each transposed whole, or not at all."""
@@ -100,9 +99,11 @@ class Rewriter:
             i.op.element.data for i in body.items if isinstance(i.op, ops.Read) and not i.op.src.picks
         )
         place = place._replace(safe=safe)
+        # With an edge that points backwards, neighbours in the program may be far apart in time.
+        in_order = all(serial < item.serial for item in body.items for serial in item.after)
 
         def joins(item: Item) -> bool:
-            return worth and self._free(item) and origins_in(item) <= safe
+            return worth and in_order and self._free(item) and origins_in(item) <= safe
 
         sharing = [
             isinstance(item.op, ops.Launch | ops.Fill | ops.Copy) and joins(item) for item in body.items
@@ -286,6 +287,8 @@ class Rewriter:
 
         if op.until is not None or op.step.op != "const":
             return "it has `until`" if op.until is not None else "its step is not a constant"
+        if op.count is not None and any(map(may_fault, op.exprs())):
+            return "it has `count`, and its bounds may fault"
         if any(overlap(read.src, array) for read in reads for array in written):
             return "it reads an element that it also writes"
         used = origins_in(*local).union(*(term.origins for term in op.exprs()))

@@ -83,7 +83,9 @@ class State:
             return None
         if memory is None and not storage.foreign:
             return first_contents(array)
-        return self.read(array).tobytes("A")
+        return self.read(
+            ArrayRef(storage, array.address, (array.nbytes,), (1,), np.dtype(np.uint8))
+        ).tobytes()
 
     def check_tables(self, waits: bool) -> None:
         """Lower again if a table that is compiled in may have changed. Only one who `waits` can look at a GPU's."""
