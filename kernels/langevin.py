@@ -27,7 +27,7 @@ def advance(x, v, states, kick, dt):
 
 
 def kick_for(temperature):
-    """The noise has a variance of 1/12, and the fluctuation-dissipation theorem asks for 2 T dt times the friction."""
+    """The noise has a variance of 1/12, and fluctuation-dissipation asks for 2 T dt times the friction."""
     return np.sqrt(24 * FRICTION * DT * temperature)
 
 
@@ -58,9 +58,7 @@ def main():
     walkers, temperatures = 10**6 if cuda.is_available() else 10**4, np.float32([0.5, 1, 2])
     began = time.perf_counter()
     result = ng.sweep(model(walkers, 3000), {"temperature": temperatures}, ["x", "v"])
-    print(
-        f"{walkers:,} particles for 3,000 steps, three times: {time.perf_counter() - began:.1f} s with compiling"
-    )
+    print(f"{walkers:,} particles, three runs of 3,000 steps: {time.perf_counter() - began:.1f} s in all")
     for temperature, x, v in zip(temperatures, result.x.values, result.v.values):
         print(
             f"T = {temperature}: k<x²> = {STIFFNESS * x.var():.3f} and <v²> = {v.var():.3f}; both should be T"

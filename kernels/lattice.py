@@ -1,7 +1,7 @@
 """The lid-driven cavity again, in the style of many lattice-Boltzmann codes.
 
 Populations are an (N, 9) array, sizes and lattice tables are arguments, and a step is many small kernels.
-numgraph compiles the tables in, keeps the arrays transposed and fuses the kernels that keep to their own cell.
+numgraph compiles the tables in, keeps the arrays transposed and fuses kernels that keep to their own cell.
 """
 
 import time

@@ -369,3 +369,42 @@ def test_a_loop_whose_bound_faults_counts_no_passes(device):
         with pytest.raises(ZeroDivisionError):
             sim.run()
         assert sim.read("count") == 0
+
+
+@cuda.jit
+def add_first(b, time):
+    i = cuda.grid(1)
+    if i < b.size:
+        b[i] += time[0]
+
+
+def test_a_scalar_statement_joins_a_kernel_that_does_not_read_it(device):
+    with ng.Graph() as g:
+        b, time, clock = (
+            g.zeros(N, np.int64, "b"),
+            g.zeros(2, np.int64, "time"),
+            g.zeros(1, np.int64, "clock"),
+        )
+        for t in g.loop(9):
+            add_first[2, 128](b, time)
+            count_up[2, 128](b[::-1])
+            time[0] += 2 + time[1] + t
+            time[1] += 1
+        for t in g.loop(20):
+            count_up[2, 128](b)
+            clock[0] += t
+    table, b, time, clock = optimized(g, device, "b", "time", "clock")
+    times = np.cumsum(2 + 2 * np.arange(9))
+    assert (time.tolist(), clock) == ([times[-1], 9], 190)
+    np.testing.assert_array_equal(b, times[:-1].sum() + 9 * np.arange(N)[::-1] + 20 * np.arange(N))
+    assert list(table.how) == ["alone", "fused", "fused"]
+    assert "nodes: count_up, fill" in table.notes[1] and "inside the kernel" in table.notes[2]
+
+
+def test_the_explanation_names_the_line_that_stopped_a_pass():
+    with ng.Graph() as g:
+        b = g.zeros(N, np.int64)
+        square[2, 128](b)
+        add_first[2, 128](g.zeros(N, np.int64), b)
+    line = add_first.py_func.__code__.co_firstlineno + 4
+    assert f"('time') of kernel 'add_first' at {__file__}:{line}." in g.instantiate("cpu").explain().notes[1]

@@ -318,7 +318,7 @@ class Executable:
 
     @property
     def handle(self) -> cu.CUgraphExec:
-        """The raw `CUgraphExec`. An update of a node may replace it, and so may asking for a node's handles."""
+        """The raw `CUgraphExec`. Updating a node may replace it, and so may asking for a node's handles."""
         with self._open() as state:
             return state.raw_handle("exec")
 
@@ -336,7 +336,11 @@ class Executable:
             self._finalizer.detach()
             self._draft, self._bindings = None, Bindings(None)
             if state is not None:
-                state.wait()
+                try:
+                    state.wait()
+                finally:
+                    # A compile leaves frames for the collector, and those may still refer to the state.
+                    vars(state).clear()
 
     def __enter__(self) -> Executable:
         return self

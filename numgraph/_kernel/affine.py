@@ -55,7 +55,7 @@ def number(value: int) -> Form:
 
 
 class Flow:
-    """What holds of one function whatever the threads: its definitions and its loops, and what `Values` finds."""
+    """What holds of one function whatever the threads: its definitions, its loops and known values."""
 
     def __init__(self, function: Function, block: Iterable[int]) -> None:
         """The function's first six parameters are the thread's global index and its block's index."""

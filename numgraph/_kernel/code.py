@@ -56,8 +56,9 @@ class Code:
     normal: NormalForm
     links: tuple[Piece, ...] = ()
 
-    #: Where it is defined.
+    #: Where it is defined, and where each of its bounds checks comes from.
     line: Line | None = None
+    lines: tuple[Line, ...] = ()
     argument_names: tuple[str, ...] = ()
     types: tuple[ArgumentType, ...] = ()
     #: The same types as the front end has them. Only their text means anything elsewhere.

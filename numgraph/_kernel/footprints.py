@@ -1,4 +1,4 @@
-"""The footprint of a launch: each access to an array as a function of the thread, with its guard, or unknown."""
+"""The footprint of a launch: each access as a function of the thread, with its guard, or unknown."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Access(NamedTuple):
     steps: tuple[tuple[int, int], ...]
     #: How often one thread makes it.
     weight: int
+    #: The number of the last bounds check before it, which tells where it is in the source.
+    check: int = -1
 
 
 class Footprint(NamedTuple):
@@ -67,7 +69,7 @@ def moved_type(operation: Instruction) -> str:
 def _operations(
     user: Instruction, name: str, users: Mapping[str, list[Instruction]], depth: int = 8
 ) -> list[Instruction] | None:
-    """Return the memory operations for which a use of a pointer stands, or `None` if it may do anything else."""
+    """Return the memory operations that a use of a pointer stands for, or `None` if it may do more."""
     if user.opcode in ("phi", "select") and depth:
         found = [_operations(later, user.value.name, users, depth - 1) for later in users[user.value.name]]
         return None if None in found else [each for group in found for each in group or ()]
@@ -132,14 +134,15 @@ class _Analysis:
             self.flow.trips[head] or GUESSED_PASSES for head, loop in self.flow.loops.items() if label in loop
         )
 
-    def _bounded(self, address: Form, values: Values, user: Instruction, label: str) -> Form:
-        """Use what bounds checks say of indices that come from data or from a loop."""
+    def _before(self, user: Instruction, label: str) -> list[Instruction]:
+        """Return the bounds checks of a block that come before a use of a pointer."""
         block = self.function.blocks[label]
         own = block[: block.index(user)] if user in block and user.opcode != "phi" else block
-        checks = [
-            *sorted(self.checks[label], key=lambda each: each.operands),
-            *(c for c in own if c.callee == CHECK),
-        ]
+        return [each for each in own if each.callee == CHECK]
+
+    def _bounded(self, address: Form, values: Values, user: Instruction, label: str) -> Form:
+        """Use what bounds checks say of indices that come from data or from a loop."""
+        checks = [*sorted(self.checks[label], key=lambda each: each.operands), *self._before(user, label)]
         for check in checks:
             index, size = values.of(check.operands[0]), flow.literal(check.operands[1])
             if not size or not index.terms or not index.terms.keys().isdisjoint(AXES):
@@ -184,6 +187,7 @@ class _Analysis:
                         (x, y, z),
                         steps,
                         self.weight(self.flow.home[each]),
+                        next((flow.literal(c.operands[2]) or 0 for c in self._before(user, label)[::-1]), -1),
                     )
 
 

@@ -54,7 +54,9 @@ def _keep_checks(module: model.Module, function: model.Function) -> None:
                 continue
             assert function.returns == "i32"
             failed, passed = (Value("label", module.fresh(stem)) for stem in ("ng.failed", "ng.passed"))
-            outside = Instruction(module.fresh("ng.outside"), "icmp", "i1", instruction.operands, ("uge",))
+            outside = Instruction(
+                module.fresh("ng.outside"), "icmp", "i1", instruction.operands[:2], ("uge",)
+            )
             second = Instruction(
                 module.fresh("ng.size"), "getelementptr", "ptr", [FAILURE, i64(1)], target="i64"
             )

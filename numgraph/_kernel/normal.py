@@ -24,7 +24,7 @@ from numgraph._llvm.passes import Unit, size_of
 from numgraph._llvm.writer import Value, i64, struct_type
 
 REGISTERS = tuple(f"{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz")
-#: `void (i64 index, i64 size)`, and `{i64, i64} (i64 x, i64 y)`, which gives Python's `divmod`.
+#: `void (i64 index, i64 size, i64 number)`, and `{i64, i64} (i64 x, i64 y)`, which gives Python's `divmod`.
 CHECK, DIVMOD = "ng_check", "ng_divmod"
 #: `i32 ()`, which gives 0 in a way that no compiler can see through. Only pinned code has it.
 OPAQUE_ZERO = "ng_zero"
@@ -139,8 +139,8 @@ def inlined(module: Module, symbol: str) -> Module:
 
 
 def _literals(call: Instruction) -> list[int]:
-    """Return its two operands if both are literals."""
-    numbers = [number for number in map(flow.literal, call.operands) if number is not None]
+    """Return its first two operands if both are literals."""
+    numbers = [number for number in map(flow.literal, call.operands[:2]) if number is not None]
     return numbers if len(numbers) == 2 else []
 
 

@@ -1,7 +1,7 @@
-"""A kernel for one launch: pinned, with what is known compiled in, its short loops unrolled, and its footprint.
+"""A pinned kernel for one launch, with known values compiled in, short loops unrolled, and its footprint.
 
-Its function takes the thread's global index and its block's index, as six `i64`s, and then the slots that remain.
-It no longer depends on the shape of a real block.
+Its function takes the thread's global index and its block's index, as six `i64`s, and then the slots that
+remain. It does not depend on the shape of a real block.
 """
 
 from __future__ import annotations

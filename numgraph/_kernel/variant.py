@@ -20,7 +20,7 @@ from numgraph._llvm.writer import Value, i64
 
 
 class Transposed(NamedTuple):
-    """An array whose rows have `columns` elements of `itemsize` bytes is kept with its columns `pitch` bytes apart."""
+    """An array with `columns` elements of `itemsize` bytes a row, kept with columns `pitch` bytes apart."""
 
     columns: int
     itemsize: int
@@ -98,7 +98,7 @@ def _transpose(module: Module, function: Function, parameter: Value, layout: Tra
             return [each.value for each in made[-2:]]
 
         terms, constant = _linear(pointer, definitions)
-        # With a column that is known only when it runs, the whole offset is divided: parts of it may overflow.
+        # If the column is known only at run time, the whole offset is divided: parts of it may overflow.
         unit = 1 if any(factor % row for factor in terms.values()) else row
         rows, rest = i64(constant // unit), i64(constant % unit)
         for value, factor in terms.items():

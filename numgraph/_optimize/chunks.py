@@ -145,7 +145,7 @@ class Chunker:
     def between_branches(
         self, period: Period, chunk: Callable[[Number, Number], Iterable[Item]]
     ) -> list[Item]:
-        """Run `chunk(first, stop)` for stretches that are not empty, and begin at each pass that `period` names."""
+        """Run `chunk(first, stop)` for nonempty stretches that begin at each pass that `period` names."""
         length = period.length
         # Counted from so many passes before the first, the stretches are all whole.
         early = (self.start - period.rest) % length

@@ -1,4 +1,4 @@
-"""The one model of time behind every choice. It counts a kernel's operations and bytes against a device's rates.
+"""The model of time behind every choice: a kernel's operations and bytes against a device's rates.
 
 It is rough, and only ever compares two ways of doing the same work.
 """
@@ -23,8 +23,8 @@ _WARP, _SECTOR, _BLOCK = 32, 32, 256
 _LATENCY = 4
 #: A change must promise to save this share of the time.
 WORTH_IT = 0.15
-#: A multiprocessor's cycles for one thread of a light kernel: in a batch, in a resident kernel, and in one that
-#: loops over its threads and so computes their addresses anew.
+#: A multiprocessor's cycles for one thread of a light kernel: in a batch, in a resident kernel, and in one
+#: that loops over its threads and so computes their addresses anew.
 _IN_A_BATCH, _RESIDENT, _LOOPED = 1.0, 0.43, 0.9
 #: About the most threads that a batch launches at once, and the operations in a second of one core.
 _BATCH_THREADS, _CPU_OPERATIONS = 2**21, 1e9
@@ -75,7 +75,7 @@ def _traffic(task: Task, order: Order, layouts: Layouts) -> float:
 
 
 def seconds(tasks: Iterable[Task], order: Order, layouts: Layouts, rates: Rates, threads: int = 0) -> float:
-    """Estimate the time of one kernel that does these tasks, without its launch. It may have more `threads`."""
+    """Estimate the time of a kernel for these tasks, without its launch. It may have more `threads`."""
     issued = doubles = moved = longest = 0.0
     for task in tasks:
         work, count = task.source.interior, max(math.prod(task.extent), threads)
@@ -94,7 +94,7 @@ def _turned(axes: Dim3, extent: Dim3) -> Order:
 
 
 def best_order(tasks: Sequence[Task], layouts: Layouts, rates: Rates) -> tuple[Order, float]:
-    """Choose the order of threads for one kernel that does these tasks. Return it with the time of its launch."""
+    """Return the best order of threads for one kernel that does these tasks, and its launch's time."""
     x, y, z = map(max, zip(*(task.extent for task in tasks)))
     users = [task for task in tasks if task.code.original] or tasks
     given = Order(

@@ -71,12 +71,20 @@ def _threads_meet(a: Access, b: Access, gap: int) -> bool:
     return False
 
 
-def _by_slot(task: Task) -> dict[int, set[Access]]:
-    found = defaultdict(set)
+def _by_slot(task: Task) -> dict[int, dict[Access, int]]:
+    """Return the different accesses through each slot, each with the number of a bounds check near it."""
+    found: dict[int, dict[Access, int]] = defaultdict(dict)
     for access in task.source.footprint.accesses:
         picks = ((abs(pick.stride), pick.size) for pick in task.argument(access.slot).value.picks)
-        found[access.slot].add(access._replace(steps=(*access.steps, *picks), weight=0, slot=0))
+        bare = access._replace(steps=(*access.steps, *picks), weight=0, slot=0, check=0)
+        found[access.slot].setdefault(bare, access.check)
     return found
+
+
+def _use(task: Task, slot: int, check: int) -> str:
+    known = 0 <= check < len(task.code.lines) and task.code.lines[check][1]
+    line = task.code.lines[check] if known else task.code.line or task.item.line
+    return f"{task.argument(slot).label} at {line}"
 
 
 def _start(array: ArrayRef) -> int:
@@ -97,17 +105,15 @@ def conflict(first: Task, second: Task) -> str:
     """Say why a thread of `second` could depend on another thread of `first`, or return nothing."""
     ours, theirs = _by_slot(first), _by_slot(second)
     for m, n in shared_slots(first, second):
-        label, gap = (
-            second.argument(n).label,
-            _start(second.argument(n).value) - _start(first.argument(m).value),
-        )
+        gap = _start(second.argument(n).value) - _start(first.argument(m).value)
         for a, b in itertools.product(ours[m], theirs[n]):
             if not (a.written or b.written) or (a.commutes and b.commutes and a.size == b.size):
                 continue
+            uses = (first, m, ours[m][a]), (second, n, theirs[n][b])
             if a.offset is None or b.offset is None:
-                return f"it is not known which elements of {label} a thread uses"
+                return f"it is not known which elements a thread uses of {_use(*uses[b.offset is None])}"
             if _threads_meet(a._replace(offset=0), b._replace(offset=0), gap + b.offset - a.offset):
-                return f"a thread may use elements of {label} that another thread uses too"
+                return f"one thread's use of {_use(*uses[0])} may meet another's of {_use(*uses[1])}"
     return ""
 
 

@@ -1,4 +1,4 @@
-"""Fills and copies as tasks, with a thread for each element or for each short row, so that they can join kernels."""
+"""Fills and copies as tasks, with a thread for each element or short row, so that they can join kernels."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from numgraph._kernel.specialize import FUNCTION, INDICES, Specialized
 from numgraph._kernel.stub import stored_type
 from numgraph._kernel.types import Part, Slot
 from numgraph._llvm.writer import Module, i32, i64
+from numgraph._optimize.statements import Statement
 from numgraph._optimize.tasks import Task
 from numgraph._plan.arithmetic import kind_of
 from numgraph._plan.host import may_fault
@@ -30,11 +31,13 @@ MOST_ELEMENTS = 32
 
 
 def operands_of(op: ops.Op) -> list[ops.Argument] | None:
-    """Return the target and the source, if each element can be moved as one or two numbers."""
+    """Return the target, the source, and the elements that it reads, if an element is one number."""
     if isinstance(op, ops.Copy) and not overlap(op.dst, op.src):
         source = ops.Argument("the source of a copy", ops.Role.RECORD, broadcast(op.src, op.dst.shape))
     elif isinstance(op, ops.Fill) and isinstance(op.value, bytes):
         source = ops.Argument("the value of a fill", ops.Role.BYTES, op.value)
+    elif isinstance(op, Statement) and op.dst.dtype.kind in "biuf":
+        source = ops.Argument("the value of a fill", ops.Role.SCALAR, op.loading())
     elif isinstance(op, ops.Fill) and op.dst.dtype.kind in "biuf":
         source = ops.Argument("the value of a fill", ops.Role.SCALAR, op.value)
     else:
@@ -44,9 +47,11 @@ def operands_of(op: ops.Op) -> list[ops.Argument] | None:
     if op.dst.itemsize not in (1, 2, 4, 8) or math.gcd(*steps) % op.dst.itemsize or not op.dst.size:
         return None
     # A fault in the assignment of one element is reported in the words of an expression.
-    if op.dst.size == 1 and any(not term.on_host or may_fault(term) for term in op.exprs()):
+    if op.dst.size == 1 and (op.dst.picks or any(map(may_fault, op.exprs()))):
         return None
-    return [ops.Argument(f"the target of a {op.kind}", ops.Role.RECORD, op.dst, True), source]
+    read = op.sources if isinstance(op, Statement) else ()
+    elements = (ops.Argument("an element", ops.Role.RECORD, array) for array in read)
+    return [ops.Argument(f"the target of a {op.kind}", ops.Role.RECORD, op.dst, True), source, *elements]
 
 
 def _task(item: Item, arguments: list[ops.Argument], axes: Sequence[int | None]) -> Task:
@@ -54,10 +59,8 @@ def _task(item: Item, arguments: list[ops.Argument], axes: Sequence[int | None])
     dst, source = arguments[0].value, arguments[1]
     arrays: list[ArrayRef] = [dst, *([source.value] if source.role == ops.Role.RECORD else [])]
     type_ = stored_type(kind_of(dst.dtype)) if source.role == ops.Role.SCALAR else f"i{8 * dst.itemsize}"
-    slots = (
-        Slot("i8*", Part.ADDRESS, 0),
-        Slot("i8*", Part.ADDRESS, 1) if arrays[1:] else Slot(type_, Part.VALUE, 1),
-    )
+    slots = [Slot("i8*", Part.ADDRESS, n) for n in range(len(arguments))]
+    slots[1] = slots[1] if arrays[1:] else Slot(type_, Part.VALUE, 1)
     x, y, z = ((0, 0 if axis is None else dst.shape[axis] - 1) for axis in axes)
     rest = [axis for axis in range(dst.ndim) if axis not in axes]
 
@@ -75,17 +78,28 @@ def _task(item: Item, arguments: list[ops.Argument], axes: Sequence[int | None])
                 moved = f.op("add", f.op("mul", index, stride), moved) if stride else moved
             pointers.append(f.offset(f.args[len(INDICES) + slot], moved))
             accesses.append(Access(slot, dst.itemsize, slot == 0, False, (x, y, z), offset, (a, b, c), (), 1))
-        value = f.let(type_, f"load {type_}, {pointers[1]}") if arrays[1:] else f.args[-1]
+        value = f.let(type_, f"load {type_}, {pointers[1]}") if arrays[1:] else f.args[len(INDICES) + 1]
         f.do(f"store {value}, {pointers[0]}")
     f.ret(i32(0))
+    # The stub loads the elements of a statement. Only what the first thread loads is used.
+    for slot, element in enumerate(arguments[2:], 2):
+        accesses.append(Access(slot, element.value.itemsize, False, False, (x, y, z), 0, (0, 0, 0), (), 1))
 
     text, footprint = str(module), Footprint(tuple(accesses), (x, y, z), 3 * len(accesses), 0)
     counts = {"load " + type_: len(accesses) // 2 * len(arrays[1:])}
     special = Specialized(
-        cache.key_of(text), text, (0, 1), (), (0, 1)[: len(arrays)], footprint, footprint, 0, counts
+        cache.key_of(text),
+        text,
+        (*range(len(slots)),),
+        (),
+        (0, 1)[: len(arrays)],
+        footprint,
+        footprint,
+        0,
+        counts,
     )
     facts = Facts(Scope.NONE, "", frozenset(), False, frozenset([0]), 0, counts, 0, "")
-    code = Code(item.op.kind, special.key, slots, Options(), (), NormalForm("", "", facts))
+    code = Code(item.op.kind, special.key, tuple(slots), Options(), (), NormalForm("", "", facts))
     return Task(item, ops.Launch(code, LaunchConfig(1, 256), tuple(arguments), ops.Given()), special)
 
 

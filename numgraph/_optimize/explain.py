@@ -57,7 +57,7 @@ class Notes:
             )
 
     def fused(self, tasks: Sequence[Task]) -> None:
-        names = ", ".join(dict.fromkeys(task.item.name or task.launch.name for task in tasks))
+        names = ", ".join({task.item.serial: task.item.name or task.launch.name for task in tasks}.values())
         for task in tasks:
             self.did(task.item, f"One kernel does the work of these nodes: {names}.", How.FUSED)
 
@@ -100,8 +100,6 @@ def explain(body: Body, settings: Settings, notes: Notes) -> list[Row]:
         if isinstance(op := item.op, ops.Launch):
             sentences = [*["It is disabled."] * (not item.enabled), _compiled(op, settings)]
             sentences += [*notes.done.get(item.serial, ()), *notes.obstacles.get(item.serial, ())]
-            if item.serial in notes.obstacles and op.code and op.code.line:
-                sentences.append(f"The kernel is defined at {op.code.line}.")
             rows.append(
                 Row(item.name or op.name, notes.how.get(item.serial, How.ALONE).value, " ".join(sentences))
             )

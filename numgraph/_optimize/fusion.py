@@ -1,4 +1,4 @@
-"""Chooses the neighbouring nodes that one kernel can stand for: those whose threads depend only on their own work."""
+"""Chooses the neighbouring nodes to fuse: those whose threads depend only on their own work."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from numgraph._graph import ops
 from numgraph._graph.blueprint import Item
 from numgraph._optimize import cost, elementwise
 from numgraph._optimize.dependence import conflict, shared_slots
+from numgraph._optimize.statements import Statement
 from numgraph._optimize.tasks import Task
 from numgraph._plan.limits import Rates
 
 #: These bound the time to compile a kernel, and its parameters.
 _MOST_TASKS, _MOST_OPERATIONS, _MOST_SLOTS = 12, 8000, 200
+#: The ops that can become tasks beside a kernel.
+MOVES = (ops.Fill, ops.Copy, Statement)
 
 
 def obstacle(group: Sequence[Task], task: Task, before: bool = False) -> str:
@@ -35,8 +38,8 @@ def obstacle(group: Sequence[Task], task: Task, before: bool = False) -> str:
 
 
 def _pays(group: Sequence[Task], task: Task, layouts: cost.Layouts, rates: Rates) -> bool:
-    """Work that does not depend on its neighbour already runs beside it."""
-    if not any(any(shared_slots(each, task)) for each in group):
+    """Independent work already runs beside its neighbour, but a statement is not worth a launch."""
+    if not (isinstance(task.item.op, Statement) or any(any(shared_slots(each, task)) for each in group)):
         return False
     apart = sum(cost.best_order(tasks, layouts, rates)[1] for tasks in (group, [task]))
     return cost.best_order([*group, task], layouts, rates)[1] < apart
@@ -74,7 +77,7 @@ def groups(
                 group.append(entry)
                 continue
             stopped(next(task for task in reversed(group) if task.code.original), entry, problem)
-        moves = isinstance(entry, Item) and isinstance(entry.op, ops.Fill | ops.Copy) and joins(entry)
+        moves = isinstance(entry, Item) and isinstance(entry.op, MOVES) and joins(entry)
         if moves and group and isinstance(entry, Item) and takes(task := beside(entry, group, False, usable)):
             group += [task] if task else []
             continue

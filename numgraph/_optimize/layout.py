@@ -1,6 +1,6 @@
-"""Chooses the arrays of short rows that a loop keeps transposed, so that neighbouring threads use neighbouring memory.
+"""Chooses the arrays of short rows that a loop keeps transposed, so that a warp's accesses coalesce.
 
-Such an array is copied into working memory before the loop and back after it. Nothing else ever sees that memory.
+Such an array is copied into working memory before the loop and back after it. Nothing else sees that memory.
 """
 
 from __future__ import annotations

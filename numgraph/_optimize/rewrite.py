@@ -1,6 +1,6 @@
-"""Walks a body, and applies the passes that rest on footprints: layout, loops in a kernel, fusion and thread order.
+"""Applies the passes that rest on footprints to a body: layout, loops in a kernel, fusion and thread order.
 
-All proofs are made on the arrays as they are declared. Transposing moves every byte alike, so they still hold.
+All proofs are made on the arrays as declared. Transposing moves every byte alike, so they still hold.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from numgraph._config import launch_threads
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, overlap
 from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, origins_in, walk, walk_once
-from numgraph._graph.expr import Origin
+from numgraph._graph.expr import Origin, Term
 from numgraph._graph.rotation import Rotation
 from numgraph._kernel.code import Options
 from numgraph._kernel.footprints import GUESSED_PASSES
 from numgraph._kernel.variant import variant_of
-from numgraph._optimize import chunks, cost, elementwise, fusion, layout, writer
+from numgraph._optimize import chunks, cost, elementwise, fusion, layout, statements, writer
 from numgraph._optimize.blocks import LEAST_REVERSED
 from numgraph._optimize.dependence import conflict, stay_apart
 from numgraph._optimize.explain import Notes
@@ -31,7 +31,7 @@ from numgraph._plan.steps import Settings
 
 #: The estimated time of a kernel that holds a loop. It leaves room for the estimate to be five times too low.
 _CHUNK_SECONDS, _MOST_PASSES = 0.02, 2**20
-#: A graph with more launches than this is rewritten only in its loops of many passes, and there only in short bodies.
+#: A graph with more launches than this is rewritten only in loops with many passes and short bodies.
 _MOST_LAUNCHES, _MANY_PASSES, _MOST_ITEMS = 64, 32, 256
 #: Below this, no order of threads can save a launch's time.
 LEAST_TURNED = 2**13
@@ -93,29 +93,39 @@ class Rewriter:
         prints = "vprintf i32" in op.code.facts.operations
         return item.enabled and not (op.config.priority or op.config.cluster_policy or prints)
 
-    def body(self, body: Body, place: _Place) -> Body:
+    def body(self, body: Body, place: _Place, others: Iterable[Term] = ()) -> Body:
+        """`others` are expressions after the body that may use its elements."""
         worth = len(body.items) <= _MOST_ITEMS and (place.passes >= _MANY_PASSES or not self.crowded)
-        safe = place.safe.union(
-            i.op.element.data for i in body.items if isinstance(i.op, ops.Read) and not i.op.src.picks
-        )
-        place = place._replace(safe=safe)
         # With an edge that points backwards, neighbours in the program may be far apart in time.
-        in_order = all(serial < item.serial for item in body.items for serial in item.after)
+        fuses = worth and all(serial < item.serial for item in body.items for serial in item.after)
+        reads = (item.op for item in body.items if isinstance(item.op, ops.Read))
+        place = place._replace(
+            safe=place.safe.union(read.element.data for read in reads if not read.src.picks)
+        )
 
         def joins(item: Item) -> bool:
-            return worth and in_order and self._free(item) and origins_in(item) <= safe
+            return fuses and self._free(item) and origins_in(item) <= place.safe
 
-        sharing = [
-            isinstance(item.op, ops.Launch | ops.Fill | ops.Copy) and joins(item) for item in body.items
-        ]
-        entries: list[Task | Item] = []
-        for n, item in enumerate(body.items):
-            neighboured = sharing[n] and sum(sharing[max(n - 1, 0) : n + 2]) > 1
-            entries.append(self._entry(item, place, worth, neighboured))
-        found = fusion.groups(entries, joins, place.usable, place.layouts, self.limits.rates, self._stopped)
-        items = (
-            self._group(each, place) if isinstance(each, list) else self._other(each, place) for each in found
+        pairs = (
+            list(statements.merged(body.items, self._free, others))
+            if fuses
+            else [(i, (i,)) for i in body.items]
         )
+        parts = {id(item): originals for item, originals in pairs}
+        sharing = [isinstance(item.op, (ops.Launch, *fusion.MOVES)) and joins(item) for item, _ in pairs]
+        entries = [
+            self._entry(item, place, worth, sharing[n] and sum(sharing[max(n - 1, 0) : n + 2]) > 1)
+            for n, (item, _) in enumerate(pairs)
+        ]
+        items: list[Item] = []
+        for each in fusion.groups(
+            entries, joins, place.usable, place.layouts, self.limits.rates, self._stopped
+        ):
+            items += (
+                [self._group(each, place)]
+                if isinstance(each, list)
+                else [self._other(p, place) for p in parts[id(each)]]
+            )
         return body._replace(items=tuple(items))
 
     def _entry(self, item: Item, place: _Place, worth: bool, neighboured: bool) -> Task | Item:
@@ -131,7 +141,8 @@ class Rewriter:
         task = self.tasks.of(item, place.passes)
         if isinstance(task, str):
             assert not moved
-            self.notes.stopped(item, f"Its threads stay as they are, because the kernel {task}.")
+            where = (op.code and op.code.line) or item.line
+            self.notes.stopped(item, f"Its threads stay as they are, because the kernel {task} ({where}).")
             return item
         return task
 
@@ -228,7 +239,7 @@ class Rewriter:
     def _plain_loop(self, item: Item, inner: _Place) -> Item:
         assert isinstance(item.op, ops.Loop)
         rotations = (*inner.rotations, item.op.rotation) if item.op.cycles else inner.rotations
-        body = self.body(item.bodies[0], inner._replace(rotations=rotations))
+        body = self.body(item.bodies[0], inner._replace(rotations=rotations), item.op.exprs())
         return item._replace(op=item.op.map(inner.whole) if inner.moved else item.op, bodies=(body,))
 
     def _transposed(self, item: Item, place: _Place) -> Item:
@@ -254,7 +265,7 @@ class Rewriter:
             found: Task | str | None = None
             if isinstance(item.op, ops.Launch):
                 found = self.tasks.of(item, place.passes)
-            elif group and isinstance(item.op, ops.Fill | ops.Copy):
+            elif group and isinstance(item.op, fusion.MOVES):
                 found = fusion.beside(item, [*group.values()], False, place.usable)
             if not isinstance(found, Task) or not self._free(item):
                 what = (
@@ -271,7 +282,7 @@ class Rewriter:
         return group or "it has no kernel"
 
     def _in_kernel(self, loop: Item, place: _Place) -> list[Item] | str:
-        """Return items that run a loop's passes inside a kernel, if they are local to each thread, or else why not."""
+        """Return items that run a loop inside a kernel, if its passes are local to a thread, or why not."""
         op, items = loop.op, loop.bodies[0].items
         assert isinstance(op, ops.Loop) and op.index is not None
         periodic = op.step.op == "const" and op.step.data == 1 and not op.cycles
@@ -280,7 +291,9 @@ class Rewriter:
             for n, item in enumerate(items)
             if periodic and self._free(item) and (p := chunks.period_of(item, op.index))
         }
-        local = [item for n, item in enumerate(items) if n not in periods]
+        branches = (term for item in walk(*(items[n] for n in periods)) for term in item.op.exprs())
+        unbranched = (item for n, item in enumerate(items) if n not in periods)
+        local = [item for item, _ in statements.merged(unbranched, self._free, branches)]
         reads = [item.op for item in local if isinstance(item.op, ops.Read)]
         written = [array for array, writes in arrays_in(loop) if writes]
         cut, turns = chunks.Chunker(loop), op.rotation.period
@@ -341,7 +354,7 @@ class Rewriter:
 
     @staticmethod
     def _retarget(task: Task, item: Item) -> Task:
-        """Return a task with the operands of another item, which differs from its own only in where they lie."""
+        """Return a task with the operands of another item, which differ only in where they lie."""
         if isinstance(item.op, ops.Launch):
             return task._replace(item=item, launch=item.op)
         arguments = elementwise.operands_of(item.op)

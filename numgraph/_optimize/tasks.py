@@ -60,7 +60,7 @@ class Task(NamedTuple):
 
 
 def integers_of(launch: ops.Launch) -> dict[int, int]:
-    """Return the arguments that are constant integers, by position, as the signed numbers that have their bits."""
+    """Return the constant integer arguments by position, as the signed numbers that have their bits."""
     return {
         n: int.from_bytes(value.data.tobytes(), "little", signed=True)
         for n, (_, role, value, _) in enumerate(launch.arguments)

@@ -88,7 +88,7 @@ class State:
         ).tobytes()
 
     def check_tables(self, waits: bool) -> None:
-        """Lower again if a table that is compiled in may have changed. Only one who `waits` can look at a GPU's."""
+        """Lower again if a compiled-in table may have changed. Only a caller who `waits` can read a GPU's."""
         stale = False
         for array, data in self.machine.program.assumed:
             storage, memory = array.storage, self.machine.owned.get(array.storage)

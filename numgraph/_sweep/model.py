@@ -77,7 +77,7 @@ _kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
 
 
 def plans_of(model: Model) -> dict[Hashable, Any]:
-    """Return a place for plans, which the next sweep of the same graph gets again if nothing can have changed."""
+    """Return a place for plans, which the graph's next sweep gets again if nothing can have changed."""
     kept = _kept.get(id(model))
     return {} if kept is None else kept.plans
 

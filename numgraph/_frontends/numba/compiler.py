@@ -25,6 +25,7 @@ from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.target import CUDATargetContext
 
+from numgraph._errors import Line
 from numgraph._frontends.numba import extensions
 from numgraph._frontends.numba.fingerprint import fingerprint
 from numgraph._kernel.faults import Fault, Raised
@@ -36,6 +37,9 @@ _CAPABILITY = (7, 5)
 BOUNDS_MARK = "ng.outside"
 #: Follows each address that Numba itself would have computed as an integer.
 MOVED_MARK = " ; moved"
+#: Follows each bounds check, with a key of `LINES`.
+LINE_MARK = " ; line "
+LINES: dict[int, Line] = {}
 #: The CPU device finds the C function behind an array's `reshape` under the name that it has on a GPU.
 passes.add_host_function("numba_attempt_nocopy_reshape", _helperlib.c_helpers["attempt_nocopy_reshape"])
 
@@ -100,10 +104,32 @@ def _with_private_overloads(original: Callable[..., Any], callee: Any, *args: An
     return original(callee, *args)
 
 
+def _comment(instruction: Any, text: str) -> None:
+    describe = type(instruction).descr
+
+    def descr(buf: list[str]) -> None:
+        describe(instruction, buf)
+        buf[-1] = buf[-1].rstrip() + text
+
+    instruction.descr = descr
+
+
+def _line_being_lowered() -> int:
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name != "lower_inst":
+        frame = frame.f_back
+    where = frame and frame.f_locals["inst"].loc
+    line = Line(where.filename, where.line) if where else Line("", 0)
+    LINES[key := zlib.crc32(repr(line).encode())] = line
+    return key
+
+
 @_patches.replace(cgutils, "do_boundscheck")
 def _marked_check(original: Any, context: Any, builder: Any, index: Any, size: Any, axis: Any = None) -> None:
     if isinstance(context.fndesc.call_conv, callconv.MinimalCallConv):
-        with builder.if_then(builder.icmp_unsigned(">=", index, size, name=BOUNDS_MARK)):
+        outside = builder.icmp_unsigned(">=", index, size, name=BOUNDS_MARK)
+        _comment(outside, f"{LINE_MARK}{_line_being_lowered()}")
+        with builder.if_then(outside):
             builder.ret(ir.IntType(32)(Fault.KERNEL_INDEX.value))
 
 
@@ -147,18 +173,12 @@ def _checked_flat(original: Callable[..., Any], flat_type: Any) -> Any:
     return type(unchecked.__name__, (unchecked,), {name: checked(name) for name in ("getitem", "setitem")})
 
 
-class _Moved(ir.GEPInstr):
-    def descr(self, buf: list[str]) -> None:
-        super().descr(buf)
-        buf[-1] = buf[-1].rstrip() + MOVED_MARK
-
-
 @_patches.replace(cgutils, "pointer_add")
 def _traceable_add(original: Any, builder: Any, pointer: Any, offset: Any, return_type: Any = None) -> Any:
     # Numba goes through an integer, which hides from LLVM which array a store belongs to.
     offset = ir.IntType(64)(offset) if isinstance(offset, int) else offset
     moved = builder.gep(builder.bitcast(pointer, ir.IntType(8).as_pointer()), [offset])
-    moved.__class__ = _Moved
+    _comment(moved, MOVED_MARK)
     return builder.bitcast(moved, return_type or pointer.type)
 
 

@@ -12,7 +12,8 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 
-from numgraph._frontends.numba.compiler import BOUNDS_MARK, MOVED_MARK, Lowered
+from numgraph._errors import Line
+from numgraph._frontends.numba.compiler import BOUNDS_MARK, LINE_MARK, LINES, MOVED_MARK, Lowered
 from numgraph._kernel import toolkit
 from numgraph._kernel.normal import CHECK, DIVMOD, REGISTERS, thread_type
 from numgraph._llvm import model
@@ -32,6 +33,9 @@ _UNUSED = re.compile(
     r'^(; ModuleID.*|@"_ZN08NumbaEnv.*|declare i32 @"llvm.nvvm.read.ptx.sreg.n?(tid|ctaid).*)\n', re.M
 )
 _MOVED = re.compile(rf'%"([^"]+)" = getelementptr +i8, (i8\* [^\n]+?), i64 ([^,\s]+)(.*){MOVED_MARK}')
+_LINE = re.compile(rf"{LINE_MARK}(\d+)")
+#: Is called before each bounds check, with its number, until the two become one operation.
+_NUMBER = "ng_check_number"
 _THROUGH_AN_INTEGER = r"""%"\1.at" = ptrtoint \2 to i64\4
   %"\1.sum" = add i64 %"\1.at", \3\4
   %"\1" = inttoptr i64 %"\1.sum" to i8*\4"""
@@ -54,9 +58,17 @@ def _add_argument(text: str, functions: Collection[str], argument: str) -> str:
     return re.sub(r'@"([^"]+)"\((\))?', add, text)
 
 
+def without_marks(text: str) -> str:
+    return _LINE.sub("", text).replace(MOVED_MARK, "")
+
+
+def lines_of_checks(modules: Sequence[str]) -> tuple[Line, ...]:
+    return tuple(LINES[int(key)] for text in modules for key in _LINE.findall(text))
+
+
 def as_numba_has_it(text: str) -> str:
     """Undo what was patched into the compile: the bounds checks, and the traceable addresses."""
-    return _MOVED.sub(_THROUGH_AN_INTEGER, _BOUNDS_CHECK.sub(r"\1 = icmp ne i32 0, 0", text))
+    return _MOVED.sub(_THROUGH_AN_INTEGER, _BOUNDS_CHECK.sub(r"\1 = icmp ne i32 0, 0", _LINE.sub("", text)))
 
 
 def _in_call_order(lowered: Lowered) -> list[str]:
@@ -120,14 +132,17 @@ def rewrite(lowered: Lowered, addresses: Sequence[int], *, inline: bool) -> list
     return [_adapter(lowered, body, thread_type(len(addresses)), linkage), *converted]
 
 
-def _name_check(module: model.Module, old: Instruction) -> list[Instruction] | None:
+def _name_check(module: model.Module, numbers: list[Value], old: Instruction) -> list[Instruction] | None:
+    if old.callee == _NUMBER:
+        numbers += old.operands
+        return []
     if old.opcode != "icmp" or not model.bare(old.value.name).startswith(BOUNDS_MARK):
         return None
     # A cast to the same type is no more than a new name.
     opcode = "bitcast" if old.operands[0].type == "i64" else "sext"
     wide = [Instruction(module.fresh("ng.wide"), opcode, "i64", [operand]) for operand in old.operands]
     never = Instruction(old.name, "bitcast", "i1", [Value("i1", "false")])
-    return [*wide, module.call(None, "void", CHECK, *(each.value for each in wide)), never]
+    return [*wide, module.call(None, "void", CHECK, *(each.value for each in wide), numbers.pop()), never]
 
 
 def _name_divisions(module: model.Module, block: list[Instruction]) -> None:
@@ -156,8 +171,14 @@ def _name_divisions(module: model.Module, block: list[Instruction]) -> None:
 
 def read(modules: Sequence[str]) -> model.Module:
     """Return rewritten modules as one, with the named operations of the normal form."""
-    module = Unit(*(_METADATA.sub(lambda match: match[1] or "", text) for text in modules)).model()
-    module.rewrite(lambda instruction: _name_check(module, instruction))
+    count, numbers = itertools.count(), list[Value]()
+
+    def numbered(text: str) -> str:
+        text = _BOUNDS_CHECK.sub(lambda check: f"call void @{_NUMBER}(i64 {next(count)})\n{check[0]}", text)
+        return _METADATA.sub(lambda match: match[1] or "", text) + f"\ndeclare void @{_NUMBER}(i64)\n"
+
+    module = Unit(*map(numbered, modules)).model()
+    module.rewrite(lambda instruction: _name_check(module, numbers, instruction))
     for function in module.defined:
         for block in function.blocks.values():
             _name_divisions(module, block)

@@ -105,6 +105,7 @@ def code_from(
         normal=normal_form(symbol, slots, len(captured), lambda: rewrite.read(modules)),
         types=tuple(map(typesystem.from_numba, signature)),
         signature=signature,
+        lines=rewrite.lines_of_checks(modules),
         **fields,
     )
 
@@ -205,7 +206,7 @@ class NumbaSource(NamedTuple):
                 captured[address] = (*captured.get(address, ()), array)
         modules = rewrite.rewrite(lowered, list(captured), inline=not options.debug)
         # Files of format 1 know a kernel by this digest.
-        text = "\n".join(modules).replace(compiler.MOVED_MARK, "")
+        text = rewrite.without_marks("\n".join(modules))
         symbol = "ng_" + hashlib.sha256(text.encode()).hexdigest()[:24]
         statuses = map(int, re.findall(r"ret i32 (\d+)", text))
         code = code_from(
