@@ -97,3 +97,15 @@ def test_many_points(note, tmp_path, stored):
         assert not result.status.values.any()
         np.testing.assert_array_equal(result.u.values[:, [0, -1]], STEPS * rates[:, None] + [0, SIZE - 1])
         del result
+
+
+@pytest.mark.parametrize(("n", "points"), [(16, 1), (64, 1024), (256, 100), (1024, 1)])
+def test_one_call_against_an_open_sweep(race, n, points):
+    graph, feeds = gray_scott.build(n, 2000), {"feed": np.linspace(0.02, 0.06, points)}
+    with ng.Sweep(graph, ["v"], progress=False) as opened:
+        contenders = {
+            "open ng.Sweep": lambda: opened(feeds),
+            "ng.sweep": lambda: ng.sweep(graph, feeds, ["v"], progress=False),
+        }
+        np.testing.assert_array_equal(*(contender().v for contender in contenders.values()))
+        race(f"Gray-Scott, {n}², {points:,} points", contenders)

@@ -96,7 +96,10 @@ class Sweep:
         with self._alone(), traced("numgraph sweep"):
             if self._coordinator is None:
                 raise ClosedError("this sweep is closed")
-            return self._coordinator.run(points, once)
+            result = self._coordinator.run(points, once)
+            if once:
+                self._coordinator.solver.hand_on()
+            return result
 
     def close(self) -> None:
         """Release the device's memory."""

@@ -75,7 +75,7 @@ class CudaStream:
 
     def abandon(self, must_end: bool) -> None:
         if must_end:
-            self.device.release("cuStreamSynchronize", self.handle)
+            self.device.release("cuStreamSynchronize", self.handle, self._stream.incarnation)
 
 
 class Events:

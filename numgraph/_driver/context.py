@@ -60,9 +60,14 @@ class Context:
     def __exit__(self, *_: Any) -> None:
         cu.cuCtxPopCurrent()
 
-    def release(self, function: str, handle: Any) -> None:
-        """Release something. It cannot fail in a way that the caller could mend."""
-        if not cu.cuCtxPushCurrent(self.context)[0]:
+    def incarnation(self) -> int | None:
+        """A number that changes when the context is reset, as by Numba's `cuda.close()`."""
+        code, number = cu.cuCtxGetId(self.context)
+        return None if code else int(number)
+
+    def release(self, function: str, handle: Any, incarnation: int | None) -> None:
+        """Release something, unless a reset has. It cannot fail in a way that the caller could mend."""
+        if incarnation == self.incarnation() and not cu.cuCtxPushCurrent(self.context)[0]:
             getattr(cu, function)(handle)
             cu.cuCtxPopCurrent()
 
@@ -86,6 +91,7 @@ class Resource:
     """A driver object that is released with the last reference to it."""
 
     def __init__(self, context: Context, handle: Any, release: str, keep: Any = None) -> None:
-        self.handle, self.keep = handle, keep
+        self.handle, self.keep, self.incarnation = handle, keep, context.incarnation()
         # At exit the driver cleans up by itself, and may already be gone.
-        weakref.finalize(self, reentry.outside, context.release, release, handle).atexit = False
+        arguments = release, handle, self.incarnation
+        weakref.finalize(self, reentry.outside, context.release, *arguments).atexit = False

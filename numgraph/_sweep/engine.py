@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numgraph._errors import DeviceError, OutOfMemoryError
-from numgraph._graph.arrays import Storage
+from numgraph._graph.arrays import Storage, StorageKind
 from numgraph._kernel.faults import STATUS
 from numgraph._kernel.variant import Variant
 from numgraph._plan import host
@@ -134,6 +134,13 @@ class Engine:
         # A single sweep makes each further lane while the earlier ones already compute.
         while not self.lanes or (points is None and len(self.lanes) < self._width):
             self._widen()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the device that all lanes hold."""
+        points = self.capacity * len(self.lanes)
+        storages = self.lanes[0].program.storages
+        return sum(s.nbytes if s.kind == StorageKind.OWNED else stride_of(s) * points for s in storages)
 
     def _widen(self) -> None:
         """Add a lane. If memory runs out, do with those that exist, or else with smaller chunks."""

@@ -64,6 +64,8 @@ class _Kept:
     blueprint: Blueprint
     model: Model
     plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    #: The engine of the last single sweep in the process, if that was of this graph.
+    spare: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def is_of(self, blueprint: Blueprint) -> bool:
         names = [
@@ -80,6 +82,26 @@ def plans_of(model: Model) -> dict[Hashable, Any]:
     """Return a place for plans, which the graph's next sweep gets again if nothing can have changed."""
     kept = _kept.get(id(model))
     return {} if kept is None else kept.plans
+
+
+def take_spare(model: object, key: Hashable) -> Any:
+    """Return the spare engine if it was left for this model and key. Any other makes room for a new one."""
+    kept = _kept.get(id(model))
+    engine = None if kept is None else kept.spare.pop(key, None)
+    _drop_spares()
+    return engine
+
+
+def leave_spare(model: object, key: Hashable, engine: object) -> None:
+    _drop_spares()
+    if (kept := _kept.get(id(model))) is not None:
+        kept.spare[key] = engine
+
+
+def _drop_spares() -> None:
+    for reference in _kept.valuerefs():
+        if (kept := reference()) is not None:
+            kept.spare.clear()
 
 
 def detach(graph: object) -> Model:

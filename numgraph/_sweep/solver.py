@@ -18,7 +18,7 @@ from numgraph._run.device import arithmetic_of
 from numgraph._sweep.engine import Batch, Columns, Engine, Plan
 from numgraph._sweep.family import Family, Member
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
-from numgraph._sweep.model import Model, plans_of
+from numgraph._sweep.model import Model, leave_spare, plans_of, take_spare
 from numgraph._sweep.outcome import Outcome, finish
 from numgraph._sweep.recipe import Recipe
 from numgraph._sweep.result import Rows
@@ -27,6 +27,8 @@ from numgraph._sweep.strategies import Choice, Strategy, choose
 #: The graphs of a model function are built so many at a time, or as many as hold so many bytes.
 _MOST_MEMBERS, _MOST_BYTES = 1024, 2**28
 _KEPT_ENGINES = 8
+#: The most memory that a single sweep leaves in place for the next.
+_MOST_SPARE_BYTES = 2**28
 
 
 @dataclass
@@ -53,6 +55,10 @@ class PointSolver(Protocol):
 
     def close(self) -> None: ...
 
+    def hand_on(self) -> None:
+        """After a single sweep that has ended well: leave what the next one of the same graph can use."""
+        self.close()
+
     def fill(self, request: Request, rows: Rows) -> Rows:
         with closing(self.solve(request, [rows.span])) as outcomes:
             for outcome in outcomes:
@@ -73,6 +79,8 @@ class Solver(PointSolver):
         #: For the engine of each family: the values that are built into it.
         self._fixed: dict[Hashable, tuple[bytes | None, ...]] = {}
         self._stubs: set[Any] = set()
+        #: An engine that a later sweep could use as it is, with all that it was made from.
+        self._reusable: tuple[Hashable, Engine] | None = None
 
     def solve(self, request: Request, spans: Sequence[range]) -> Generator[Outcome]:
         study = request.study
@@ -92,8 +100,14 @@ class Solver(PointSolver):
             for batch in batches:
                 yield finish(batch, self.job.post, self.arithmetic)
 
+    def hand_on(self) -> None:
+        if self._reusable is not None and self._reusable[1].nbytes <= _MOST_SPARE_BYTES:
+            leave_spare(self.job.model, *self._reusable)
+        self.close()
+
     def close(self) -> None:
         self._engines.clear()
+        self._reusable = None
 
     def _recipe(self, study: Study, model: Model, swept: list[str], given: dict[str, ArrayRef]) -> Recipe:
         """`swept` and `given` are the parameters and arrays that vary besides the study's axes."""
@@ -119,12 +133,15 @@ class Solver(PointSolver):
         if (plan := plans.pop(which, None)) is None:
             made = recipe()
             plan = Plan(made, *choose(Strategy(job.strategy), made, limits, settings, size, job.tuned.unroll))
+        made_from = which, job.tuned, self.label
+        engine = take_spare(job.model, made_from) or Engine(plan, self.device, size, job.tuned)
+        self._engines[key] = engine
         # A plan that was made with a warning is made again, so that the warning is too.
         if job.strategy in (Strategy.AUTO, plan.choice.strategy) and not job.checks:
             plans[which] = plan
+            self._reusable = (made_from, engine) if isinstance(job.model, Model) else None
         for old in list(plans)[:-_KEPT_ENGINES]:
             plans.pop(old, None)
-        engine = self._engines[key] = Engine(plan, self.device, size, job.tuned)
         request.compiles += len(engine.stubs - self._stubs)
         self._stubs |= engine.stubs
 
