@@ -108,4 +108,4 @@ def test_one_call_against_an_open_sweep(race, n, points):
             "ng.sweep": lambda: ng.sweep(graph, feeds, ["v"], progress=False),
         }
         np.testing.assert_array_equal(*(contender().v for contender in contenders.values()))
-        race(f"Gray-Scott, {n}², {points:,} points", contenders)
+        race(f"Gray-Scott, {n}², a sweep of {points:,}", contenders)

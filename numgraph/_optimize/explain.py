@@ -57,7 +57,7 @@ class Notes:
             )
 
     def fused(self, tasks: Sequence[Task]) -> None:
-        names = ", ".join({task.item.serial: task.item.name or task.launch.name for task in tasks}.values())
+        names = ", ".join(dict.fromkeys(task.item.name or task.launch.name for task in tasks))
         for task in tasks:
             self.did(task.item, f"One kernel does the work of these nodes: {names}.", How.FUSED)
 
