@@ -15,7 +15,7 @@ from numgraph._config import MAX_GRID, MAX_THREADS, Dim3, LaunchConfig
 from numgraph._graph.arrays import ArrayRef
 from numgraph._kernel.facts import Facts
 from numgraph._kernel.variant import Transposed
-from numgraph._optimize.tasks import Task
+from numgraph._optimize.tasks import Task, extent_of
 from numgraph._plan.limits import Limits, Rates
 
 _WARP, _SECTOR, _BLOCK = 32, 32, 256
@@ -95,10 +95,9 @@ def _turned(axes: Dim3, extent: Dim3) -> Order:
 
 def best_order(tasks: Sequence[Task], layouts: Layouts, rates: Rates) -> tuple[Order, float]:
     """Return the best order of threads for one kernel that does these tasks, and its launch's time."""
-    x, y, z = map(max, zip(*(task.extent for task in tasks)))
     users = [task for task in tasks if task.code.original] or tasks
     given = Order(
-        (0, 1, 2), (x, y, z), max(users, key=lambda task: math.prod(task.extent)).launch.config.block
+        (0, 1, 2), extent_of(tasks), max(users, key=lambda task: math.prod(task.extent)).launch.config.block
     )
     turned = [_turned(axes, given.extent) for axes in ((1, 0, 2), (2, 1, 0)) if given.extent[axes[0]] > 1]
     orders = [order for order in (given, *turned, _turned(given.axes, given.extent)) if _fits(order)]
@@ -120,9 +119,9 @@ def _fits(order: Order) -> bool:
 
 def can_cover(tasks: Sequence[Task]) -> bool:
     """Whether one launch can have the threads of all these tasks, without most of them being idle."""
-    x, y, z = map(max, zip(*(task.extent for task in tasks)))
-    busy = x * y * z <= 2 * max(math.prod(task.extent) for task in tasks) + _BLOCK
-    return busy and _fits(_turned((0, 1, 2), (x, y, z)))
+    extent = extent_of(tasks)
+    busy = math.prod(extent) <= 2 * max(math.prod(task.extent) for task in tasks) + _BLOCK
+    return busy and _fits(_turned((0, 1, 2), extent))
 
 
 def pass_seconds(

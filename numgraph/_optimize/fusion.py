@@ -9,7 +9,7 @@ from numgraph._graph.blueprint import Item
 from numgraph._optimize import cost, elementwise
 from numgraph._optimize.dependence import conflict, shared_slots
 from numgraph._optimize.statements import Statement
-from numgraph._optimize.tasks import Task
+from numgraph._optimize.tasks import Task, extent_of
 from numgraph._plan.limits import Rates
 
 #: These bound the time to compile a kernel, and its parameters.
@@ -47,8 +47,7 @@ def _pays(group: Sequence[Task], task: Task, layouts: cost.Layouts, rates: Rates
 
 def beside(item: Item, group: Sequence[Task], before: bool, usable: Callable[[Task], bool]) -> Task | None:
     """Return a fill or a copy as a task that can join a group, if there is a way."""
-    x, y, z = map(max, zip(*(task.extent for task in group)))
-    ways = elementwise.tasks_beside(item, (x, y, z))
+    ways = elementwise.tasks_beside(item, extent_of(group))
     return next((task for task in ways if usable(task) and not obstacle(group, task, before)), None)
 
 
@@ -67,26 +66,28 @@ def groups(
     group: list[Task] = []
     waiting: list[Item] = []
 
-    def takes(task: Task | None) -> bool:
-        return task is not None and _pays(group, task, layouts, rates)
+    def joining(item: Item, before: bool) -> Task | None:
+        task = beside(item, group, before, usable)
+        return task if task and _pays(group, task, layouts, rates) else None
 
     for entry in entries:
         if isinstance(entry, Task) and group and joins(entry.item):
-            problem = obstacle(group, entry) or "one kernel would not be faster" * (not takes(entry))
-            if not problem:
+            problem = obstacle(group, entry)
+            if not problem and _pays(group, entry, layouts, rates):
                 group.append(entry)
                 continue
-            stopped(next(task for task in reversed(group) if task.code.original), entry, problem)
+            last = next(task for task in reversed(group) if task.code.original)
+            stopped(last, entry, problem or "one kernel would not be faster")
         moves = isinstance(entry, Item) and isinstance(entry.op, MOVES) and joins(entry)
-        if moves and group and isinstance(entry, Item) and takes(task := beside(entry, group, False, usable)):
-            group += [task] if task else []
+        if moves and group and isinstance(entry, Item) and (task := joining(entry, False)):
+            group.append(task)
             continue
         yield from [group] * bool(group)
         group = []
         if isinstance(entry, Task) and joins(entry.item):
             group = [entry]
-            while waiting and takes(task := beside(waiting[-1], group, True, usable)):
-                group[:0] = [task] if task else []
+            while waiting and (task := joining(waiting[-1], True)):
+                group.insert(0, task)
                 waiting.pop()
         if isinstance(entry, Item) and moves:
             waiting.append(entry)

@@ -55,6 +55,9 @@ class _Place(NamedTuple):
         """Return the memory that a kernel, or a rotation, has in the place of an array."""
         return next((moved.home for moved in self.moved if moved.array.key == array.key), array)
 
+    def transposes(self, launch: ops.Launch) -> bool:
+        return any(self.whole(array) is not array for array, _ in launch.arrays())
+
     def view(self, array: ArrayRef) -> ArrayRef:
         return next((new for moved in self.moved if (new := moved.view(array)) is not None), array)
 
@@ -132,7 +135,7 @@ class Rewriter:
         op = item.op
         if not isinstance(op, ops.Launch):
             return item
-        moved = any(place.whole(array) is not array for array, _ in op.arrays())
+        moved = place.transposes(op)
         may_turn = (
             launch_threads(op.config) >= LEAST_TURNED and op.config.grid[1:] + op.config.block[1:] != (1,) * 4
         )
@@ -203,7 +206,7 @@ class Rewriter:
                 [self._launch(task, order, place) for task in tasks], tasks, order, place, False
             )
         (task,) = tasks
-        moved = any(place.whole(array) is not array for array, _ in task.launch.arrays())
+        moved = place.transposes(task.launch)
         constants = (task.numbers or task.tables) and place.passes >= chunks.LEAST_PASSES
         return (
             self._launch(task, order, place) if moved or constants or order.axes != (0, 1, 2) else task.item

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +57,12 @@ class Task(NamedTuple):
 
     def argument(self, slot: int) -> ops.Argument:
         return self.launch.arguments[self.code.slots[slot].argument]
+
+
+def extent_of(tasks: Iterable[Task]) -> Dim3:
+    """Return the threads along each axis that cover all these tasks."""
+    x, y, z = map(max, zip(*(task.extent for task in tasks)))
+    return x, y, z
 
 
 def integers_of(launch: ops.Launch) -> dict[int, int]:

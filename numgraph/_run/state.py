@@ -106,10 +106,8 @@ class State:
         self.machine.runner.handle(what)
         self.assumptions.unwatched = True
         program = self.machine.program
-        shared = isinstance(what, int) and any(
-            isinstance(step, Call) and isinstance(step.stub.code, RegionCode) for step in program.block.walk()
-        )
-        if (shared and isinstance(what, int) and self.assumptions.keep_alone(what)) or program.assumed:
+        regions = (isinstance(s, Call) and isinstance(s.stub.code, RegionCode) for s in program.block.walk())
+        if (isinstance(what, int) and any(regions) and self.assumptions.keep_alone(what)) or program.assumed:
             self.load(self.blueprint, self.values)
         return self.machine.runner.handle(what)
 

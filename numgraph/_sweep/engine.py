@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numgraph._errors import DeviceError, OutOfMemoryError
-from numgraph._graph.arrays import Storage, StorageKind
+from numgraph._graph.arrays import Storage
 from numgraph._kernel.faults import STATUS
 from numgraph._kernel.variant import Variant
 from numgraph._plan import host
@@ -138,9 +138,8 @@ class Engine:
     @property
     def nbytes(self) -> int:
         """The memory of the device that all lanes hold."""
-        points = self.capacity * len(self.lanes)
-        storages = self.lanes[0].program.storages
-        return sum(s.nbytes if s.kind == StorageKind.OWNED else stride_of(s) * points for s in storages)
+        shared, each = strategies.bytes_needed(self.lanes[0].program)
+        return shared + each * self.capacity * len(self.lanes)
 
     def _widen(self) -> None:
         """Add a lane. If memory runs out, do with those that exist, or else with smaller chunks."""

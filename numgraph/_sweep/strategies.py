@@ -180,6 +180,13 @@ def choose(
     return _chosen(strategy, reason, lower(recipe.body, settings, limits, surroundings=_ALONE))
 
 
+def bytes_needed(program: Program) -> tuple[int, int]:
+    """Return the memory that all points share, and that of each point."""
+    shared = sum(storage.nbytes for storage in program.storages if storage.kind == StorageKind.OWNED)
+    each = sum(stride_of(storage) for storage in program.storages if storage.kind != StorageKind.OWNED)
+    return shared, each
+
+
 def lanes_and_capacity(
     strategy: Strategy, recipe: Recipe, program: Program, device: Device, points: int | None, tuned: Tuned
 ) -> tuple[int, int]:
@@ -188,8 +195,7 @@ def lanes_and_capacity(
     lanes = _LANES[strategy] if on_gpu else device.limits.processors
     if strategy == Strategy.UPDATE and on_gpu and threads >= _BUSY_THREADS:
         lanes = 2
-    each = sum(stride_of(storage) for storage in program.storages if storage.kind != StorageKind.OWNED)
-    shared = sum(storage.nbytes for storage in program.storages if storage.kind == StorageKind.OWNED)
+    shared, each = bytes_needed(program)
     room = max(1, int(0.8 * device.free_bytes() - shared) // each)
     lanes = min(tuned.lanes or lanes, room, points or room)
     if strategy == Strategy.UPDATE:
