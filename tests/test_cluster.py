@@ -34,9 +34,16 @@ def local_client(workers):
 
 
 @pytest.fixture(scope="module")
-def client():
+def shared_client():
     with local_client(2) as client:
         yield client
+
+
+@pytest.fixture
+def client(shared_client):
+    """A killed worker's replacement must join before a test sets its workers up with `client.run`."""
+    shared_client.wait_for_workers(2, timeout=120)
+    return shared_client
 
 
 def test_each_worker_compiles_once_and_lets_go(client):
