@@ -9,7 +9,7 @@ from small_kernels import WARP, add
 
 import numgraph as ng
 from numgraph._graph.identity import Identity, add_graph
-from numgraph._sweep.model import detach
+from numgraph._sweep.reuse import detach
 
 
 def build(data):

@@ -167,6 +167,17 @@ def test_a_parameter_that_no_node_uses_draws_a_warning():
     assert [str(warning.message).split(",")[0] for warning in caught] == ["no node uses the parameter 'idle'"]
 
 
+def test_every_sweep_warns_of_an_idle_parameter_until_a_node_uses_it(recwarn):
+    g = ng.Graph()
+    x, out = g.param("x", 0.0), g.zeros(1, name="out")
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="no node uses the parameter 'x'"):
+            ng.sweep(g, {"x": [1, 2]}, "out", device="cpu")
+    g.fill(out, x)
+    assert ng.sweep(g, {"x": [1, 2]}, "out", device="cpu").out.values.tolist() == [[1], [2]]
+    assert not recwarn
+
+
 def test_an_optimisers_step_that_rounds_away_draws_a_warning():
     g = ng.Graph()
     g.fill(g.zeros(1, np.float32, name="out"), g.param("x", np.float32(0)))

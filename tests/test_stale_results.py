@@ -14,7 +14,7 @@ from numba import cuda
 import numgraph as ng
 from numgraph._graph.identity import Identity, add_graph
 from numgraph._sweep import damage
-from numgraph._sweep.model import detach
+from numgraph._sweep.reuse import detach
 
 pytest.importorskip("zarr")
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Grid size", "ignore::ResourceWarning")

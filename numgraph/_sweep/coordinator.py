@@ -22,6 +22,7 @@ from numgraph._sweep.outcome import Status
 from numgraph._sweep.points import Points
 from numgraph._sweep.recheck import recheck
 from numgraph._sweep.result import Rows, dataset
+from numgraph._sweep.reuse import idle_parameters
 from numgraph._sweep.solver import PointSolver, Request, Solver
 from numgraph._sweep.store import Store
 from numgraph._version import __version__
@@ -135,5 +136,5 @@ class Coordinator:
             study.points.warn_if_rounded_to(last)
         # Another graph of a model function may use what the first does not.
         elif study.first is not None and not study.arguments:
-            for name in sorted(study.first.params.keys() & set(study.swept) - study.first.used_parameters()):
+            for name in sorted(idle_parameters(study.first).intersection(study.swept)):
                 warn(f"no node uses the parameter {name!r}, so its values all give the same result")

@@ -129,6 +129,7 @@ class Engine:
         self._width, self.capacity = strategies.lanes_and_capacity(
             self.choice.strategy, recipe, program, device, points, tuned
         )
+        self._shared_bytes, self._point_bytes = strategies.bytes_needed(program)
         self._make_lane = functools.partial(Lane, recipe, program, device, shared={})
         self.lanes: list[Lane] = []
         # A single sweep makes each further lane while the earlier ones already compute.
@@ -138,8 +139,7 @@ class Engine:
     @property
     def nbytes(self) -> int:
         """The memory of the device that all lanes hold."""
-        shared, each = strategies.bytes_needed(self.lanes[0].program)
-        return shared + each * self.capacity * len(self.lanes)
+        return self._shared_bytes + self._point_bytes * self.capacity * len(self.lanes)
 
     def _widen(self) -> None:
         """Add a lane. If memory runs out, do with those that exist, or else with smaller chunks."""

@@ -17,10 +17,11 @@ from numgraph._errors import warn
 from numgraph._settings.apply import Overrides
 from numgraph._settings.configuration import Setting, graph_setting
 from numgraph._sweep.engine import Columns
-from numgraph._sweep.model import Model, detach
+from numgraph._sweep.model import Model
 from numgraph._sweep.outcome import Post
 from numgraph._sweep.points import Points
 from numgraph._sweep.result import Schema, check_room, dims_of, point_bytes
+from numgraph._sweep.reuse import detach
 from numgraph._sweep.strategies import Tuned
 from numgraph._trace.handles import is_graph
 

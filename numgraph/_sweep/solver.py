@@ -18,10 +18,11 @@ from numgraph._run.device import arithmetic_of
 from numgraph._sweep.engine import Batch, Columns, Engine, Plan
 from numgraph._sweep.family import Family, Member
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, pieces
-from numgraph._sweep.model import Model, leave_spare, plans_of, take_spare
+from numgraph._sweep.model import Model
 from numgraph._sweep.outcome import Outcome, finish
 from numgraph._sweep.recipe import Recipe
 from numgraph._sweep.result import Rows
+from numgraph._sweep.reuse import leave_spare, plans_of, take_spare
 from numgraph._sweep.strategies import Choice, Strategy, choose
 
 #: The graphs of a model function are built so many at a time, or as many as hold so many bytes.

@@ -32,7 +32,8 @@ from numgraph._settings.configuration import Configuration, Setting, Tunable, ar
 from numgraph._settings.matching import fingerprint
 from numgraph._sweep.family import Member
 from numgraph._sweep.job import as_argument, takes_keyword
-from numgraph._sweep.model import Model, detach
+from numgraph._sweep.model import Model
+from numgraph._sweep.reuse import detach
 from numgraph._trace.handles import is_graph
 from numgraph._tune.compare import checked_arrays, written_names
 from numgraph._tune.space import Domain, GpuTraits, Space, domains_of
