@@ -7,7 +7,8 @@ from numba import cuda, float32
 
 import numgraph as ng
 from kernels import langevin, lattice
-from numgraph._cpu.device import CPU
+from numgraph._cpu.device import CPU, CpuDevice
+from numgraph._graph.arrays import bytes_at
 from numgraph._kernel.entry import link_entry
 from numgraph._optimize import cost
 from numgraph._optimize.pipeline import lower
@@ -21,6 +22,20 @@ HOPPER = Limits("sm_90a", 132, CPU.limits.most_shared, 50 * 2**20, range(1))
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs_equal_python(device, seed):
     random_programs.check_eagerly(seed, device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_need_no_clean_memory(seed, monkeypatch):
+    """A GPU's new memory holds anything, while the CPU's zeros would pass for a valid index or status."""
+    allocate = CpuDevice.allocate
+
+    def dirty(self, nbytes):
+        memory = allocate(self, nbytes)
+        bytes_at(memory.address, nbytes)[:] = 0x5B
+        return memory
+
+    monkeypatch.setattr(CpuDevice, "allocate", dirty)
+    random_programs.check_eagerly(seed, "cpu")
 
 
 def optimized(graph, device, *names):
