@@ -297,6 +297,24 @@ def test_the_state_of_a_loop_stays_in_registers_and_a_launch_stays_short():
     assert 100 < int(program.explain()[0].notes.partition("up to ")[2].split()[0].replace(",", "")) < 20_000
 
 
+@cuda.jit
+def iterate(x):
+    i = cuda.grid(1)
+    if i < x.size:
+        while x[i] > 1:
+            x[i] = x[i] / (1 + x[i] / 3)
+
+
+@pytest.mark.parametrize(("threads", "inside"), [(10**7, True), (10**9, False)])
+def test_a_while_of_unknown_length_leaves_a_few_steps_in_a_launch(threads, inside):
+    with ng.Graph() as g:
+        x = g.zeros(threads)
+        for t in g.loop(100):
+            iterate[threads // 100, 100](x)
+    notes = lower(g._blueprint().body, Settings(), HOPPER).explain()[0].notes
+    assert ("up to 4 steps" if inside else "only a few passes") in notes
+
+
 def test_slow_float64_makes_a_batch_the_better_choice():
     with ng.Graph() as g:
         scale[(2, 8), (32, 8)](g.zeros((64, 64)), g.zeros((64, 64)), 2.0)

@@ -47,6 +47,8 @@ class Footprint(NamedTuple):
     #: How many instructions a thread runs, and how many of them are float64 arithmetic. These are estimates.
     operations: int
     doubles: int
+    #: How many of the instructions are in loops whose length is a guess.
+    guessed: int = 0
 
 
 class Pointer(NamedTuple):
@@ -130,9 +132,9 @@ class _Analysis:
             yield from ((target, box) for target in flow.successors(self.function.blocks[label]))
 
     def weight(self, label: str) -> int:
-        return math.prod(
-            self.flow.trips[head] or GUESSED_PASSES for head, loop in self.flow.loops.items() if label in loop
-        )
+        trips = [self.flow.trips[head] for head, loop in self.flow.loops.items() if label in loop]
+        # One guess serves a whole nest, since LLVM makes two loops of a `while` with two ways back.
+        return math.prod(filter(None, trips)) * (1 if all(trips) else GUESSED_PASSES)
 
     def _before(self, user: Instruction, label: str) -> list[Instruction]:
         """Return the bounds checks of a block that come before a use of a pointer."""
@@ -231,4 +233,7 @@ def footprint_of(
     doubles = sum(
         n for each, n in prices if each.type == "double" and each.opcode in ("call", "fdiv", "fmul")
     )
-    return Footprint(tuple(accesses), hull(boxes) if boxes else None, sum(n for _, n in prices), doubles)
+    endless = [loop for head, loop in analysis.flow.loops.items() if not analysis.flow.trips[head]]
+    guessed = sum(n for each, n in prices if any(analysis.flow.home[each] in loop for loop in endless))
+    active = hull(boxes) if boxes else None
+    return Footprint(tuple(accesses), active, sum(n for _, n in prices), doubles, guessed)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from numgraph._config import MAX_GRID, MAX_THREADS, Dim3, LaunchConfig
 from numgraph._graph.arrays import ArrayRef
 from numgraph._kernel.facts import Facts
+from numgraph._kernel.footprints import GUESSED_PASSES
 from numgraph._kernel.variant import Transposed
 from numgraph._optimize.tasks import Task, extent_of
 from numgraph._plan.limits import Limits, Rates
@@ -21,6 +22,8 @@ from numgraph._plan.limits import Limits, Rates
 _WARP, _SECTOR, _BLOCK = 32, 32, 256
 #: The cycles from one instruction of a thread to the next that depends on it.
 _LATENCY = 4
+#: What a loop of unknown length, such as a search or an iteration, makes in most threads.
+_USUAL_PASSES = 20
 #: A change must promise to save this share of the time.
 WORTH_IT = 0.15
 #: A multiprocessor's cycles for one thread of a light kernel: in a batch, in a resident kernel, and in one
@@ -134,6 +137,13 @@ def pass_seconds(
         return seconds(whole, order, layouts, limits.rates, _BATCH_THREADS * batched)
     threads = max(threads, min(256 * threads, limits.cache_bytes // 8) * batched)
     return threads * sum(task.source.footprint.operations for task in tasks) / _CPU_OPERATIONS
+
+
+def usual_share(tasks: Sequence[Task]) -> float:
+    """Return the share of `pass_seconds` that is left if loops of unknown length make only a few passes."""
+    prints = [task.source.footprint for task in tasks]
+    guessed = sum(each.guessed for each in prints) / max(sum(each.operations for each in prints), 1)
+    return 1 - guessed * (1 - _USUAL_PASSES / GUESSED_PASSES)
 
 
 def resident_is_faster(

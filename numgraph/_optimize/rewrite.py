@@ -319,9 +319,11 @@ class Rewriter:
         group = list(tasks.values())
         order = cost.best_order(group, place.layouts, self.limits.rates)[0]
         each = cost.pass_seconds(group, order, place.layouts, self.limits, self.settings.batched)
-        length = chunks.chunk_length(
-            int(min(_MOST_PASSES, _CHUNK_SECONDS / max(each, 1e-12))), [*periods.values()]
-        )
+        most = int(min(_MOST_PASSES, _CHUNK_SECONDS / max(each, 1e-12)))
+        # A kernel's `while` usually ends early. If it does not, a few passes are still only a few launches.
+        if chunks.LEAST_PASSES * each * cost.usual_share(group) <= _CHUNK_SECONDS:
+            most = max(most, chunks.LEAST_PASSES)
+        length = chunks.chunk_length(most, [*periods.values()])
         if length * turns < chunks.LEAST_PASSES:
             return "a launch could take only a few passes"
 
