@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from numgraph import _checks as check
 
@@ -26,6 +26,20 @@ def _dim3(value: Any, what: str, most: Dim3 | None = None) -> Dim3:
     if most is not None and any(size > limit for size, limit in zip(sizes, most)):
         raise ValueError(f"{what} {value} exceeds CUDA's limit of {most} along x, y and z")
     return x, y, z
+
+
+class TileShape(NamedTuple):
+    """How a tiled loop is cut up. x runs along the memory."""
+
+    #: The cells that one thread keeps, and the threads of a block.
+    cells: Dim3
+    threads: Dim3
+    #: The turns of the loop's rotation that a launch with halos takes.
+    depth: int
+    #: The blocks that hold the whole lattice together.
+    cluster: int = 1
+    #: Whether shared memory has one buffer and not two, at the price of a second barrier in each step.
+    single: bool = False
 
 
 @dataclass(frozen=True, init=False)

@@ -1,5 +1,7 @@
 """Each pass does its work where it can prove it safe, says so, and leaves every result as it was."""
 
+import operator
+
 import numpy as np
 import pytest
 import random_programs
@@ -321,8 +323,8 @@ def test_slow_float64_makes_a_batch_the_better_choice():
     facts = (
         g._blueprint().body.items[0].op.code.facts._replace(operations={"fmul double": 8, "fadd double": 8})
     )
-    assert cost.resident_is_faster(4096, 8, [facts], Rates(), 1)
-    assert not cost.resident_is_faster(4096, 8, [facts], Rates(float64_lanes=2), 1)
+    assert operator.lt(*cost.resident_and_batch(4096, 8, [facts], Rates(), 1))
+    assert operator.gt(*cost.resident_and_batch(4096, 8, [facts], Rates(float64_lanes=2), 1))
 
 
 @cuda.jit

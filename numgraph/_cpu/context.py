@@ -22,3 +22,8 @@ FIELDS = 9
 
 def field(f: Function, context: Value, position: int) -> Value:
     return f.offset(context, 8 * position)
+
+
+def shared_size(f: Function, dynamic: Value, static: int) -> Value:
+    """Return the bytes from one block's shared memory to the next one's."""
+    return f.op("and", f.op("add", f.convert("zext", dynamic, "i64"), static + 128), -128)

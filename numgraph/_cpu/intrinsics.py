@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 
 from numgraph._cpu import context, half, libdevice, printing
+from numgraph._kernel.cells.patch import CLUSTER_ADDRESS, CLUSTER_BARRIER
 from numgraph._kernel.code import Code
 from numgraph._kernel.facts import Scope
 from numgraph._llvm.writer import Function, Module, Value, i32, i64
@@ -25,13 +26,16 @@ _ASSEMBLY = (
     r"tanh\.approx\.f32",
     r"(?:ld|st)\.global\.\w+\.[bf]\d+",
 )
+_OF_TILES = {CLUSTER_BARRIER: "ptx.cluster.barrier", CLUSTER_ADDRESS: "ptx.cluster.address"}
 
 _Body = Callable[..., Value | None]
 _BODIES: list[tuple[str, _Body]] = []
 
 
 def name_of_assembly(text: str) -> str | None:
-    """Name the function that stands for one of the few lines of PTX that Numba itself writes."""
+    """Name the function that stands for one of the few lines of PTX that Numba or a tile has."""
+    if text in _OF_TILES:
+        return _OF_TILES[text]
     match = re.fullmatch(rf"(?:mov\.u32 \$0, %)?({'|'.join(_ASSEMBLY)})[^;]*;", text.strip())
     return match and "ptx." + match[1]
 
@@ -181,6 +185,19 @@ def _block_barrier(runtime: Runtime, f: Function, counting: str | None, vote: Va
 def _grid_barrier(runtime: Runtime, f: Function, *_: Value) -> Value:
     runtime.wait(context.AT_GRID, i32(0))
     return i32(0)
+
+
+@_defines(r"ptx\.cluster\.barrier")
+def _cluster_barrier(runtime: Runtime, f: Function) -> Value:
+    runtime.wait(context.AT_GRID, i32(0))
+    return _NOTHING
+
+
+@_defines(r"ptx\.cluster\.address")
+def _cluster_address(runtime: Runtime, f: Function, pointer: Value, rank: Value, further: Value) -> Value:
+    """A tiled cluster's blocks follow one another, and have dynamic shared memory only."""
+    size = context.shared_size(f, f.field(f.args[0], 2, "i32"), 0)
+    return f.offset(pointer, f.op("mul", f.convert("sext", further, "i64"), size))
 
 
 @_defines(r"nvvm\.bar\.warp\.sync")

@@ -65,8 +65,7 @@ class _Launcher:
         return [host, self.f.struct([*thread, *self.block, *block, *self.grid]), *self.operands]
 
     def _shared_size(self) -> Value:
-        size = self.f.op("add", self.f.convert("zext", self.dynamic, "i64"), self.kernel.shared + 128)
-        return self.f.op("and", size, -128)
+        return context.shared_size(self.f, self.dynamic, self.kernel.shared)
 
     def plain(self) -> None:
         f = self.f

@@ -67,7 +67,15 @@ class CudaDevice(Context):
                 processors=self.attribute("MULTIPROCESSOR_COUNT"),
                 clock=1e3 * self.attribute("CLOCK_RATE"),
                 float64_lanes=Rates.lanes / self.attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
+                threads=self.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+                cached_bytes=self.attribute("L2_CACHE_SIZE") // 2,
+                # Two transfers a cycle, of which a kernel gets about five sixths.
+                memory_speed=1e3
+                * self.attribute("MEMORY_CLOCK_RATE")
+                * self.attribute("GLOBAL_MEMORY_BUS_WIDTH")
+                / 4.8,
             ),
+            most_in_cluster=Limits.most_in_cluster if self.attribute("CLUSTER_LAUNCH") else 1,
         )
         self._functions: weakref.WeakValueDictionary[Any, Resource] = weakref.WeakValueDictionary()
         self._recent: collections.deque[Resource] = collections.deque(maxlen=_RECENT_FUNCTIONS)

@@ -5,6 +5,7 @@ Whatever is not linear there is an atom, of which only the range is known. A for
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -37,8 +38,13 @@ def hull(boxes: Iterable[Box]) -> Box:
     return x, y, z
 
 
-def _meets(a: Box, b: Box) -> bool:
-    return all(max(p[0], q[0]) <= min(p[1], q[1]) for p, q in zip(a, b))
+def meet(a: Box, b: Box) -> Box | None:
+    x, y, z = common = [(max(p[0], q[0]), min(p[1], q[1])) for p, q in zip(a, b)]
+    return (x, y, z) if all(low <= high for low, high in common) else None
+
+
+def volume(box: Box) -> int:
+    return math.prod(high - low + 1 for low, high in box)
 
 
 class Form(NamedTuple):
@@ -80,8 +86,8 @@ class Values:
         self.ranges[name] = low, high
         return number(low) if low == high else Form({name: 1}, 0, low, high)
 
-    def _index(self, axis: str) -> Form:
-        return Form({axis: 1}, 0, *self.ranges[axis])
+    def _index(self, atom: str) -> Form:
+        return Form({atom: 1}, 0, *self.ranges[atom])
 
     def sum(self, *parts: tuple[int, Form]) -> Form:
         terms: dict[str, int] = {}
@@ -117,6 +123,12 @@ class Values:
         return self._known[value.name]
 
     def _divmod(self, x: Form, by: int) -> tuple[Form, Form]:
+        # Of `column + width * row`, the quotient is the row.
+        whole = {atom: factor // by for atom, factor in x.terms.items() if factor % by == 0}
+        rows = self.sum(*((factor, self._index(atom)) for atom, factor in whole.items()))
+        rest = self.sum((1, x), (-by, rows))
+        if (more := rest.low // by) == rest.high // by:
+            return self.sum((1, rows), (more, number(1))), self.sum((1, rest), (-by * more, number(1)))
         name = f"{sorted(x.terms.items())}{x.constant:+}//{by}"
         quotient = self.atom(name, *self.ranges.get(name, (x.low // by, x.high // by)))
         rest = self.sum((1, x), (-by, quotient))
@@ -146,7 +158,10 @@ class Values:
             if call and call.opcode == "freeze":
                 call = function.definitions.get(call.operands[0].name)
             if call and call.callee == DIVMOD and (by := flow.literal(call.operands[1]) or 0) > 0:
-                return self._divmod(self.exact(call.operands[0]), by)[source.suffix == ", 1"]
+                # A sum that has wrapped keeps its remainder by a power of two.
+                rest = source.suffix == ", 1"
+                x = (self.of if rest and by & (by - 1) == 0 else self.exact)(call.operands[0])
+                return self._divmod(x, by)[rest]
             return None
         if source.operands and all(operand.type[0] == "i" for operand in source.operands):
             return self._operation(source, *source.operands)
@@ -161,6 +176,11 @@ class Values:
             if opcode == "zext" and a.low < 0:
                 return self.atom(source.value.name, 0, 2 ** int(x.type[1:]) - 1)
             return a if opcode in ("sext", "zext", "trunc", "freeze") else None
+        if opcode == "abs":
+            a = self.exact(x)
+            if a.low >= 0 or a.high <= 0:
+                return self.sum((1 if a.low >= 0 else -1, a))
+            return self.atom(source.value.name, 0, max(-a.low, a.high))
         if opcode in ("add", "sub") or (opcode == "or" and "disjoint" in source.flags):
             return self.sum((1, self.of(x)), (-1 if opcode == "sub" else 1, self.of(y)))
         a, b, by = self.exact(x), self.exact(y), flow.literal(y)
@@ -181,7 +201,8 @@ class Values:
         if opcode == "lshr" and shifts and by and a.high < 0:
             return self._divmod(self.sum((1, a), (1, number(2 ** int(x.type[1:])))), 2**by)[0]
         if opcode == "and" and by > 0:
-            return self._divmod(a, by + 1)[1] if by & (by + 1) == 0 else self.atom(source.value.name, 0, by)
+            rest = self._divmod(self.of(x), by + 1)[1]
+            return rest if by & (by + 1) == 0 else self.atom(source.value.name, 0, by)
         if shifts and (opcode == "ashr" or (opcode == "lshr" and a.low >= 0)):
             return self._divmod(a, 2**by)[0]
         if opcode in ("udiv", "sdiv", "urem", "srem") and a.low >= 0 and by > 0:
@@ -204,9 +225,7 @@ class Values:
         incoming = {source.name: value for value, source in zip(phi.operands[::2], phi.operands[1::2])}
         if (loop := function.loops.get(label)) is None:
             taken = (source for source in incoming if (source, label) in function.edges)
-            return self._either(
-                phi, [incoming[s] for s in taken if _meets(function.edges[s, label], self.box)]
-            )
+            return self._either(phi, [incoming[s] for s in taken if meet(function.edges[s, label], self.box)])
         firsts = {value for source, value in incoming.items() if source not in loop}
         laters = {value for source, value in incoming.items() if source in loop}
         add = function.definitions.get(laters.pop().name) if len(firsts) == len(laters) == 1 else None

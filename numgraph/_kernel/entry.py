@@ -14,7 +14,7 @@ from numgraph._kernel.instructions import write_stub
 from numgraph._kernel.normal import thread_type
 from numgraph._kernel.pin import pinned
 from numgraph._kernel.stub import Stub, stored_type
-from numgraph._kernel.variant import Variant
+from numgraph._kernel.variant import Rewritten
 from numgraph._llvm import model
 from numgraph._llvm.typed import print_typed
 from numgraph._llvm.writer import Function, Module, Value, i32, i64
@@ -78,9 +78,9 @@ def write_entry(module: Module, stub: Stub) -> Function:
 
 def lowered(code: Code, stub: Stub, arch: str) -> model.Module:
     """Return the normal form of one of a stub's kernels, as that stub runs it."""
-    if not (code.normal.text or isinstance(code, Variant)):
+    if not (code.normal.text or isinstance(code, Rewritten)):
         raise CompileError(f"{code} {code.facts.tie}, so it can run only on a GPU and with checks=False")
-    if isinstance(code, Variant):
+    if isinstance(code, Rewritten):
         module = code.module()
     else:
         module = model.read(pinned(code, arch) if stub.grid else code.normal.text)

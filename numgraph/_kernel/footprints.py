@@ -99,7 +99,9 @@ def pointers_into(
     return found
 
 
-class _Analysis:
+class Analysis:
+    """What the threads of a box can do in a function."""
+
     def __init__(self, function: Function, block: tuple[int, ...], box: Box) -> None:
         self.function, self.flow = function, Flow(function, block)
         self._values: dict[Box, Values] = {}
@@ -157,7 +159,10 @@ class _Analysis:
                 address = values.sum((1, address), (-factor, index), (factor, within))
         return address
 
-    def accesses(self, pointer: Pointer, users: Mapping[str, list[Instruction]]) -> Iterator[Access]:
+    def accesses(
+        self, pointer: Pointer, users: Mapping[str, list[Instruction]]
+    ) -> Iterator[tuple[Instruction, Access]]:
+        """Yield each load, store or atomic operation that a pointer leads to, with what it may touch."""
         for user, operations in pointer.uses:
             # A phi uses its operand at the end of the block that it comes from.
             pairs = zip(user.operands[::2], user.operands[1::2]) if user.opcode == "phi" else ()
@@ -179,17 +184,23 @@ class _Analysis:
                 known = abs(offset) + reach < _FARTHEST
                 for each in operations:
                     adds = each.opcode == "atomicrmw" and each.flags[-1] in ("add", "sub")
-                    yield Access(
-                        pointer.slot,
-                        size_of(moved_type(each)),
-                        each.opcode != "load",
-                        adds and not users.get(each.value.name),
-                        box,
-                        offset if known else None,
-                        (x, y, z),
-                        steps,
-                        self.weight(self.flow.home[each]),
-                        next((flow.literal(c.operands[2]) or 0 for c in self._before(user, label)[::-1]), -1),
+                    yield (
+                        each,
+                        Access(
+                            pointer.slot,
+                            size_of(moved_type(each)),
+                            each.opcode != "load",
+                            adds and not users.get(each.value.name),
+                            box,
+                            offset if known else None,
+                            (x, y, z),
+                            steps,
+                            self.weight(self.flow.home[each]),
+                            next(
+                                (flow.literal(c.operands[2]) or 0 for c in self._before(user, label)[::-1]),
+                                -1,
+                            ),
+                        ),
                     )
 
 
@@ -203,7 +214,7 @@ def _has_effect(instruction: Instruction) -> bool:
     return instruction.opcode in ("store", "atomicrmw", "cmpxchg")
 
 
-def _price(instruction: Instruction) -> int:
+def price(instruction: Instruction) -> int:
     """Guess how many instructions of a GPU it becomes."""
     if instruction.callee.startswith("__nv_"):
         return 1 if instruction.callee.endswith("_rn") else 25
@@ -219,16 +230,16 @@ def footprint_of(
     function: Function, slots: Mapping[int, Value], written: frozenset[int], block: tuple[int, ...], box: Box
 ) -> Footprint:
     """`function` is specialised for one launch. `slots` has its pointers, of which some may be `written`."""
-    analysis, users = _Analysis(function, block, box), function.users()
+    analysis, users = Analysis(function, block, box), function.users()
     reached = {label: function.blocks[label] for label in analysis.boxes}
     boxes = [analysis.boxes[label] for label, body in reached.items() if any(map(_has_effect, body))]
     accesses: list[Access] = []
     for slot, parameter in slots.items():
         if (pointers := pointers_into(slot, parameter, users)) is None:
             accesses.append(Access(slot, 1, slot in written, False, box, None, (0, 0, 0), (), 1))
-        accesses += (access for pointer in pointers or () for access in analysis.accesses(pointer, users))
+        accesses += (access for pointer in pointers or () for _, access in analysis.accesses(pointer, users))
     prices = [
-        (each, analysis.weight(label) * _price(each)) for label, body in reached.items() for each in body
+        (each, analysis.weight(label) * price(each)) for label, body in reached.items() for each in body
     ]
     doubles = sum(
         n for each, n in prices if each.type == "double" and each.opcode in ("call", "fdiv", "fmul")

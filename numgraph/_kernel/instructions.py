@@ -9,6 +9,7 @@ import threading
 from collections.abc import Hashable, Sequence
 
 from numgraph._kernel import threads
+from numgraph._kernel.cells.patch import Patch
 from numgraph._kernel.code import RegionCode
 from numgraph._kernel.faults import STATUS, Fault
 from numgraph._kernel.normal import REGISTERS, thread_type
@@ -210,7 +211,7 @@ class Writer:
         code, f = self.stub.code, self.f
         assert code is not None
         if self.stub.checked and not isinstance(code, RegionCode):
-            self.failure = [f.convert("bitcast", f.variable("[2 x i64]"), "i8*")]
+            self.failure = [f.convert("bitcast", f.variable("[5 x i64]"), "i8*")]
         thread = threads.unpack(f, self.thread)
         return threads.call_kernel(f, code, thread, [*map(self._to_memory, args)], *self.failure)
 
@@ -224,4 +225,9 @@ class Writer:
                 f.load("i64", f.offset(self.failure[0], n)) if self.failure else i64(0) for n in (0, 8)
             ]
             code = f.convert("zext", returned, "i64")
-            f.call("i1", write_report(f.module), self.thread, status, code, site, *details)
+            thread = threads.unpack(f, self.thread)
+            for n, axis in enumerate("xyz" if isinstance(self.stub.code, Patch) else "", 2):
+                thread[f"tid.{axis}"] = f.convert(
+                    "trunc", f.load("i64", f.offset(self.failure[0], 8 * n)), "i32"
+                )
+            f.call("i1", write_report(f.module), threads.pack(f, thread), status, code, site, *details)

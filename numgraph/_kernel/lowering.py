@@ -10,7 +10,8 @@ from numgraph._llvm import model, writer
 from numgraph._llvm.model import Instruction
 from numgraph._llvm.writer import Function, Value, i32, i64
 
-#: With checks, each function takes this first. A check that fails leaves its index and its size there.
+#: With checks, each function takes this first. A check that fails leaves its index and its size there. In a
+#: patch, which stands for many threads, a check has the thread's global index too, and leaves that after them.
 FAILURE = Value("ptr", "%ng.failure")
 
 
@@ -57,13 +58,15 @@ def _keep_checks(module: model.Module, function: model.Function) -> None:
             outside = Instruction(
                 module.fresh("ng.outside"), "icmp", "i1", instruction.operands[:2], ("uge",)
             )
-            second = Instruction(
-                module.fresh("ng.size"), "getelementptr", "ptr", [FAILURE, i64(1)], target="i64"
-            )
-            stores = [[value, place] for value, place in zip(instruction.operands, (FAILURE, second.value))]
+            details = [*instruction.operands[:2], *instruction.operands[3:]]
+            places = [
+                Instruction(module.fresh("ng.size"), "getelementptr", "ptr", [FAILURE, i64(n)], target="i64")
+                for n in range(len(details))
+            ]
+            stores = [[value, place.value] for value, place in zip(details, places)]
             blocks[part] += [outside, Instruction(None, "br", "void", [outside.value, failed, passed])]
             blocks[failed.name] = [
-                second,
+                *places,
                 *(Instruction(None, "store", "void", operands) for operands in stores),
                 Instruction(None, "ret", "void", [i32(Fault.KERNEL_INDEX.value)]),
             ]

@@ -28,20 +28,29 @@ class Transposed(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Variant(Code):
+class Rewritten(Code):
+    """A kernel that a pass has made from a specialised one."""
+
+    #: The block that the user's kernel sees.
+    block: Dim3
+
+    def module(self) -> Module:
+        """Return its normal form, which is pinned."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Variant(Rewritten):
     """It is right for any block shape, and any grid that covers `extent`."""
 
     source: Specialized
     #: For each real axis: the axis of the user's launch that it runs along, and how many threads it has.
     axes: Dim3
     extent: Dim3
-    #: The block that the kernel sees.
-    block: Dim3
     #: By position among the slots.
     transposed: tuple[tuple[int, Transposed], ...]
 
     def module(self) -> Module:
-        """Return its normal form, which is pinned."""
         wrapper = writer.Module()
         f = wrapper.function(self.symbol, "i32", [thread_type(0), *(slot.type for slot in self.slots)])
         indices = threads.covered(f, threads.unpack(f, f.args[0]), self.extent)

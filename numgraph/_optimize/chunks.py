@@ -18,6 +18,8 @@ from numgraph._graph.expr import BOOL, INT, Origin, OriginKind, Term, constant, 
 #: An integer that may be known only when the graph runs.
 Number = Any
 LEAST_PASSES = 4
+#: The estimated time of a kernel that holds a loop. It leaves room for the estimate to be five times too low.
+SECONDS, MOST_PASSES = 0.02, 2**20
 
 
 class Period(NamedTuple):
@@ -60,18 +62,23 @@ def period_of(item: Item, index: Term) -> Period | None:
     return Period(length, (rest - shift) % length)
 
 
-def chunk_length(most: int, periods: Sequence[Period]) -> int:
-    """Return the most passes, up to `most`, such that no branch is taken inside a chunk."""
+def common_period(periods: Sequence[Period]) -> Period:
+    """Return the longest period that names every pass that one of these does."""
+    rest = periods[0].rest
+    length = math.gcd(*(period.length for period in periods), *(period.rest - rest for period in periods))
+    return Period(length, rest % length)
+
+
+def chunk_length(longest: int, periods: Sequence[Period]) -> int:
+    """Return the most passes, up to `longest`, such that no branch is taken inside a chunk."""
     if not periods:
-        return most
-    common = math.gcd(
-        *(period.length for period in periods), *(period.rest - periods[0].rest for period in periods)
-    )
-    fewest = -(-common // max(most, 1))
+        return longest
+    common = common_period(periods).length
+    fewest = -(-common // max(longest, 1))
     return next((common // parts for parts in range(fewest, fewest + 1000) if common % parts == 0), 1)
 
 
-def _term(number: Number) -> Term:
+def as_term(number: Number) -> Term:
     return number if isinstance(number, Term) else constant(np.int64(number))
 
 
@@ -79,11 +86,11 @@ def _number(term: Term) -> Number:
     return int(term.data) if term.op == "const" else term.astype(INT)
 
 
-def _least(a: Number, b: Number) -> Number:
+def least(a: Number, b: Number) -> Number:
     return np.minimum(a, b) if isinstance(a, Term) or isinstance(b, Term) else min(a, b)
 
 
-def _most(a: Number, b: Number) -> Number:
+def most(a: Number, b: Number) -> Number:
     return np.maximum(a, b) if isinstance(a, Term) or isinstance(b, Term) else max(a, b)
 
 
@@ -94,19 +101,19 @@ class Chunker:
         assert isinstance(loop.op, ops.Loop) and loop.op.index is not None
         self.loop, self.op, self.origin = loop, loop.op, loop.op.index.data
         self.start, stop, self.step = map(_number, (self.op.start, self.op.stop, self.op.step))
-        self.passes = _most(ops.trip_count(self.start, stop, self.step), 0)
+        self.passes = most(ops.trip_count(self.start, stop, self.step), 0)
         self._levels = 0
 
-    def _counter(self) -> Term:
+    def counter(self) -> Term:
         # Terms are told apart by the places of their origins, and no loop of the user's has a negative one.
         self._levels += 1
-        place = -1 - self.origin.place[0], self._levels + 8 * self.origin.place[1]
+        place = -1 - self.origin.place[0], self._levels + 64 * self.origin.place[1]
         return Term("index", (), INT, data=Origin(OriginKind.INDEX, self.loop.line, -1, place, False, -1))
 
     def at_pass(self, items: Iterable[Item], number: Number, turn: int = 0) -> tuple[Item, ...]:
         """Return the items as they are in one pass, which is `turn` after the arrays were last at home."""
         index, rotation = (
-            Term("index", (_term(self.start + number * self.step),), INT, True),
+            Term("index", (as_term(self.start + number * self.step),), INT, True),
             self.op.rotation,
         )
 
@@ -124,8 +131,8 @@ class Chunker:
     def repeat(
         self, first: Number, stop: Number, items: Callable[[Term], Iterable[Item]], kind: type = ops.Loop
     ) -> Item:
-        counter = self._counter()
-        op = kind(_term(first), _term(stop), _term(1), None, counter)
+        counter = self.counter()
+        op = kind(as_term(first), as_term(stop), as_term(1), None, counter)
         return Item(self.loop.serial, op, self.loop.line, bodies=(Body(tuple(items(counter))),))
 
     def whole_turns(self, length: int, chunk: Callable[[Number, Number], Iterable[Item]]) -> list[Item]:
@@ -137,7 +144,7 @@ class Chunker:
             self.repeat(
                 0,
                 -(-turns // length),
-                lambda c: chunk(c * length, c * length + _least(turns - c * length, length)),
+                lambda c: chunk(c * length, c * length + least(turns - c * length, length)),
                 ops.Chunks,
             )
         ]
@@ -149,10 +156,10 @@ class Chunker:
         length = period.length
         # Counted from so many passes before the first, the stretches are all whole.
         early = (self.start - period.rest) % length
-        count = -(-(self.passes + early) // length) * _least(self.passes, 1)
+        count = -(-(self.passes + early) // length) * least(self.passes, 1)
 
         def stretch(c: Term) -> Iterable[Item]:
-            return chunk(_most(c * length - early, 0), _least(c * length - early + length, self.passes))
+            return chunk(most(c * length - early, 0), least(c * length - early + length, self.passes))
 
         return [self.repeat(0, count, stretch, ops.Chunks)]
 
@@ -162,11 +169,15 @@ class Chunker:
         left = self.passes % op.rotation.period
         if op.cycles and (isinstance(left, Term) or left):
             first = self.start + (self.passes - left) * self.step
-            bounds = {"start": _term(first), "stop": _term(first + left * self.step), "count": None}
+            bounds = {"start": as_term(first), "stop": as_term(first + left * self.step), "count": None}
             items.append(
                 Item(self.loop.serial, op.replace(**bounds), self.loop.line, bodies=self.loop.bodies)
             )
-        if op.count is not None:
-            count = promote(Term("index", (_term(self.passes),), INT, True), op.count.dtype)
-            items.append(Item(self.loop.serial, ops.Fill(op.count, count, ops.Given()), self.loop.line))
-        return items
+        return items + self.counted(self.passes)
+
+    def counted(self, passes: Number) -> list[Item]:
+        """Set the loop's `count`, if it has one."""
+        if self.op.count is None:
+            return []
+        count = promote(Term("index", (as_term(passes),), INT, True), self.op.count.dtype)
+        return [Item(self.loop.serial, ops.Fill(self.op.count, count, ops.Given()), self.loop.line)]

@@ -127,6 +127,13 @@ def can_cover(tasks: Sequence[Task]) -> bool:
     return busy and _fits(_turned((0, 1, 2), extent))
 
 
+def most_points(threads: int, limits: Limits) -> int:
+    """Return about the most points, each of so many threads, that a batch launches at once."""
+    if limits.warp > 1:
+        return max(_BATCH_THREADS // threads, 2 * limits.processors)
+    return max(1, min(256, limits.cache_bytes // 8 // threads))
+
+
 def pass_seconds(
     tasks: Sequence[Task], order: Order, layouts: Layouts, limits: Limits, batched: bool
 ) -> float:
@@ -135,7 +142,7 @@ def pass_seconds(
     whole = [task._replace(source=task.source._replace(interior=task.source.footprint)) for task in tasks]
     if limits.warp > 1:
         return seconds(whole, order, layouts, limits.rates, _BATCH_THREADS * batched)
-    threads = max(threads, min(256 * threads, limits.cache_bytes // 8) * batched)
+    threads *= most_points(threads, limits) if batched else 1
     return threads * sum(task.source.footprint.operations for task in tasks) / _CPU_OPERATIONS
 
 
@@ -146,10 +153,10 @@ def usual_share(tasks: Sequence[Task]) -> float:
     return 1 - guessed * (1 - _USUAL_PASSES / GUESSED_PASSES)
 
 
-def resident_is_faster(
+def resident_and_batch(
     threads: int, unrolled: int, kernels: Iterable[Facts], rates: Rates, points: int
-) -> bool:
-    """Compare one step of so many points, each of `threads`, in a block for each point and as a batch."""
+) -> tuple[float, float]:
+    """Estimate one step of so many points, each of `threads`, in a block for each point and as a batch."""
     arithmetic, loops = 0.0, False
     for facts in kernels:
         counts = [
@@ -166,4 +173,5 @@ def resident_is_faster(
     busiest = max(points * threads / rates.processors, min(threads, _BLOCK))
     # A thread with a loop may run for so long that launches cost nothing beside it.
     launch = 0 if loops else rates.launch * rates.clock
-    return -(-points // rates.processors) * threads * each <= launch + busiest * max(arithmetic, _IN_A_BATCH)
+    resident = -(-points // rates.processors) * threads * each
+    return resident / rates.clock, (launch + busiest * max(arithmetic, _IN_A_BATCH)) / rates.clock

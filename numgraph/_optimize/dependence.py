@@ -81,7 +81,7 @@ def _by_slot(task: Task) -> dict[int, dict[Access, int]]:
     return found
 
 
-def _use(task: Task, slot: int, check: int) -> str:
+def use_of(task: Task, slot: int, check: int) -> str:
     known = 0 <= check < len(task.code.lines) and task.code.lines[check][1]
     line = task.code.lines[check] if known else task.code.line or task.item.line
     return f"{task.argument(slot).label} at {line}"
@@ -111,9 +111,9 @@ def conflict(first: Task, second: Task) -> str:
                 continue
             uses = (first, m, ours[m][a]), (second, n, theirs[n][b])
             if a.offset is None or b.offset is None:
-                return f"it is not known which elements a thread uses of {_use(*uses[b.offset is None])}"
+                return f"it is not known which elements a thread uses of {use_of(*uses[b.offset is None])}"
             if _threads_meet(a._replace(offset=0), b._replace(offset=0), gap + b.offset - a.offset):
-                return f"one thread's use of {_use(*uses[0])} may meet another's of {_use(*uses[1])}"
+                return f"one thread's use of {use_of(*uses[0])} may meet another's of {use_of(*uses[1])}"
     return ""
 
 

@@ -28,6 +28,8 @@ from numgraph._trace.make import broadcast
 
 #: One thread takes at most so many elements.
 MOST_ELEMENTS = 32
+#: An axis of up to so many elements is taken to hold the components of a cell.
+_SHORT = 4
 
 
 def operands_of(op: ops.Op) -> list[ops.Argument] | None:
@@ -117,6 +119,24 @@ def tasks_beside(item: Item, extent: Dim3) -> Iterator[Task]:
         )
         if fits and len(set(taken)) == len(taken) and math.prod(shape) <= MOST_ELEMENTS * math.prod(sizes):
             yield _task(item, arguments, axes)
+
+
+def by_element(item: Item) -> Task | None:
+    """Return a fill or a copy as a task with a thread for each element, or for each short last axis."""
+    if (arguments := operands_of(item.op)) is None:
+        return None
+    shape = arguments[0].value.shape
+    long = [axis for axis in reversed(range(len(shape))) if shape[axis] > _SHORT]
+    if len(long) > 3 or math.prod(shape) > MOST_ELEMENTS * math.prod(shape[axis] for axis in long):
+        return None
+    return _task(item, arguments, [*long, None, None, None][:3])
+
+
+def retargeted(task: Task, item: Item) -> Task:
+    """Return a task with the operands of another item, which differ only in where they lie."""
+    if isinstance(item.op, ops.Launch):
+        return task._replace(item=item, launch=item.op)
+    return task._replace(item=item, launch=task.launch.replace(arguments=tuple(operands_of(item.op) or ())))
 
 
 def row_copy(item: Item) -> Task:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, walk
 from numgraph._optimize.cost import Order
 from numgraph._optimize.tasks import Task
+from numgraph._optimize.tiles.loops import TiledLoop
 from numgraph._plan.steps import Settings
 
 
@@ -25,6 +27,29 @@ def _listed(labels: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(label.partition(" of kernel")[0] for label in labels))
 
 
+def _constants(task: Task) -> list[str]:
+    listed = _listed([*task.numbers, *(argument.label for argument, _ in task.tables)])
+    return [f"These are compiled in as constants: {listed}."] * bool(listed)
+
+
+def _tiled(loop: TiledLoop, item: Item) -> list[str]:
+    shape, rank = loop.tiling.shape, loop.stencil.rank
+    cells = " x ".join(str(a * b) for a, b in [*zip(shape.cells, shape.threads)][rank - 1 :: -1])
+    holder = f"One cluster of {shape.cluster} blocks" if shape.cluster > 1 else "One block"
+    halo = max(map(max, loop.tiling.halos))
+    where = (
+        f"{holder} holds all the cells"
+        if loop.tiling.whole
+        else f"A tile has {cells} cells with a halo of {halo}"
+    )
+    task = next(task for task in loop.tasks if task.item.serial == item.serial)
+    return [
+        *_constants(task),
+        f"The loop at {loop.loop.line} is tiled in time, up to {loop.depth * loop.stencil.period:,} steps in a launch.",
+        f"{where}, and a thread keeps {math.prod(shape.cells)} of them in registers.",
+    ]
+
+
 class Notes:
     """What the passes did to each node, and what stopped them, by its serial."""
 
@@ -32,6 +57,8 @@ class Notes:
         self.how: dict[int, How] = {}
         #: The nodes whose loops run inside their kernels.
         self.inside: set[int] = set()
+        #: The tiled loop of each node that has one.
+        self.tiled: dict[int, TiledLoop] = {}
         self.done: dict[int, dict[str, None]] = defaultdict(dict)
         self.obstacles: dict[int, dict[str, None]] = defaultdict(dict)
 
@@ -43,8 +70,8 @@ class Notes:
         self.obstacles[item.serial][text] = None
 
     def rewritten(self, task: Task, order: Order, transposed: Sequence[str]) -> None:
-        if constants := _listed([*task.numbers, *(argument.label for argument, _ in task.tables)]):
-            self.did(task.item, f"These are compiled in as constants: {constants}.")
+        for sentence in _constants(task):
+            self.did(task.item, sentence)
         if transposed:
             self.did(
                 task.item, f"The layout of these is transposed while the loop runs: {_listed(transposed)}."
@@ -99,8 +126,10 @@ def explain(body: Body, settings: Settings, notes: Notes) -> list[Row]:
     for item in walk(*body.items):
         if isinstance(op := item.op, ops.Launch):
             sentences = [*["It is disabled."] * (not item.enabled), _compiled(op, settings)]
-            sentences += [*notes.done.get(item.serial, ()), *notes.obstacles.get(item.serial, ())]
-            rows.append(
-                Row(item.name or op.name, notes.how.get(item.serial, How.ALONE).value, " ".join(sentences))
-            )
+            if loop := notes.tiled.get(item.serial):
+                how, more = How.TILED, _tiled(loop, item)
+            else:
+                how = notes.how.get(item.serial, How.ALONE)
+                more = [*notes.done.get(item.serial, ()), *notes.obstacles.get(item.serial, ())]
+            rows.append(Row(item.name or op.name, how.value, " ".join([*sentences, *more])))
     return rows

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from numgraph._errors import warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.blueprint import Body, walk_once
+from numgraph._graph.blueprint import Body, Item, walk_once
 from numgraph._optimize.blocks import lay_out_blocks
 from numgraph._optimize.explain import Notes, explain
 from numgraph._optimize.resident import Residence, make_resident
@@ -57,12 +59,38 @@ def lower(
     program = plan(passed, settings, rename)
     program.assumed = assumed
     program.explain = functools.partial(explain, body, settings, notes)
+    if loops := list(dict.fromkeys(notes.tiled.values())):
+        program.other_tiles = lambda: list(
+            dict.fromkeys(t.shape for loop in loops for t in loop.alternatives)
+        )
     return program
 
 
-def loops_run_inside(body: Body, settings: Settings, limits: Limits, surroundings: Surroundings) -> bool:
-    """Whether a body has loops, and all their own launches move with them into kernels."""
-    loops = (item.bodies[0] for item in walk_once(*body.items) if isinstance(item.op, ops.Loop))
-    launches = {item.serial for inner in loops for item in inner.items if isinstance(item.op, ops.Launch)}
+class Survey(NamedTuple):
+    """What the passes would do to the loops of a body."""
+
+    #: Whether it has loops, and all their own launches move with them into kernels.
+    inside: bool = False
+    #: If all its innermost loops are tiled: the estimated time of the slowest one's pass, for each launch in it.
+    tiled: float | None = None
+    #: Whether the state of each of those then stays in one block or one cluster.
+    on_chip: bool = False
+
+
+def survey(body: Body, settings: Settings, limits: Limits, surroundings: Surroundings) -> Survey:
+    def own_launches(loops: Iterable[Item]) -> set[int]:
+        return {
+            item.serial for loop in loops for item in loop.bodies[0].items if isinstance(item.op, ops.Launch)
+        }
+
+    def loops_in(inner: Body) -> list[Item]:
+        return [item for item in walk_once(*inner.items) if isinstance(item.op, ops.Loop)]
+
     rewrite(body, settings, limits, surroundings, notes := Notes())
-    return bool(launches) and launches <= notes.inside
+    launches = own_launches(loops := loops_in(body))
+    innermost = own_launches(loop for loop in loops if not loops_in(loop.bodies[0]))
+    if not innermost or not innermost <= notes.tiled.keys():
+        return Survey(bool(launches) and launches <= notes.inside)
+    tiled = [notes.tiled[serial] for serial in innermost]
+    slowest = max(loop.seconds / sum(bool(task.code.original) for task in loop.tasks) for loop in tiled)
+    return Survey(False, slowest, all(loop.tiling.whole for loop in tiled))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -45,12 +46,15 @@ class Residence(NamedTuple):
     points: int | None
 
 
-def _require_faster(launches: Collection[Launch], limits: Limits, points: int | None) -> None:
+def step_seconds(launches: Collection[Launch], limits: Limits, points: int) -> tuple[float, float]:
+    """Estimate the time of the largest launch for all points, in this pass's kernel and in a batch."""
     threads = max((launch_threads(launch.config) for launch in launches), default=1)
     facts = (launch.code.facts for launch in launches if launch.code)
-    if points is not None and not cost.resident_is_faster(
-        threads, writer.MOST_UNROLLED, facts, limits.rates, points
-    ):
+    return cost.resident_and_batch(threads, writer.MOST_UNROLLED, facts, limits.rates, points)
+
+
+def _require_faster(launches: Collection[Launch], limits: Limits, points: int | None) -> None:
+    if points is not None and operator.gt(*step_seconds(launches, limits, points)):
         raise Unfit(f"{points} points in a block each would leave most of the GPU idle")
 
 

@@ -5,6 +5,7 @@ All proofs are made on the arrays as declared. Transposing moves every byte alik
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,12 +26,12 @@ from numgraph._optimize.dependence import conflict, stay_apart
 from numgraph._optimize.explain import Notes
 from numgraph._optimize.region import Extent, Region, outline_inner
 from numgraph._optimize.tasks import Surroundings, Task, Tasks
+from numgraph._optimize.tiles.loops import Context, TiledLoop
+from numgraph._optimize.tiles.stencil import NoStencil
 from numgraph._plan.host import may_fault
 from numgraph._plan.limits import Limits
 from numgraph._plan.steps import Settings
 
-#: The estimated time of a kernel that holds a loop. It leaves room for the estimate to be five times too low.
-_CHUNK_SECONDS, _MOST_PASSES = 0.02, 2**20
 #: A graph with more launches than this is rewritten only in loops with many passes and short bodies.
 _MOST_LAUNCHES, _MANY_PASSES, _MOST_ITEMS = 64, 32, 256
 #: Below this, no order of threads can save a launch's time.
@@ -220,6 +221,8 @@ class Rewriter:
         inner = place._replace(passes=place.passes * length, safe=place.safe | {op.index.data})
         worth = item.enabled and length >= (_MANY_PASSES if self.crowded else chunks.LEAST_PASSES)
         worth = worth and sum(1 for _ in itertools.islice(walk(item), _MOST_ITEMS + 1)) <= _MOST_ITEMS
+        if worth and not place.moved and (tiled := self._tiled(item, length, inner)) is not None:
+            return _embedded(item, tiled)
         if worth and not place.moved:
             chosen = layout.choose(
                 item,
@@ -238,6 +241,50 @@ class Rewriter:
                     each, f"The loop at {item.line} stays outside the kernel, because {found}."
                 )
         return self._plain_loop(item, inner)
+
+    def _tiled(self, item: Item, length: int, inner: _Place) -> list[Item] | None:
+        items = item.bodies[0].items
+        launches = [each for each in items if isinstance(each.op, ops.Launch)]
+        tasks = [task for each in launches if isinstance(task := self.tasks.of(each, inner.passes), Task)]
+        moves = any(isinstance(each.op, ops.Copy) for each in items)
+        local = not (moves or self._turned_conflict(item, tasks, inner))
+        if self.settings.tile == () or not tasks or local:
+            return None
+        context = Context(
+            self.settings,
+            self.limits,
+            lambda each: self.tasks.of(each, inner.passes),
+            self._free,
+            inner.safe,
+            self.surroundings.room,
+        )
+        try:
+            loop = TiledLoop(item, length, context)
+        except NoStencil as why:
+            for each in launches:
+                self.notes.stopped(each, f"The loop at {item.line} is not tiled, because {why}.")
+            return None
+
+        def plain(rest: Item, origins: frozenset[Origin]) -> Item:
+            assert isinstance(rest.op, ops.Loop) and rest.op.index is not None
+            return self._plain_loop(rest, inner._replace(safe=inner.safe | origins | {rest.op.index.data}))
+
+        for task in loop.tasks:
+            self.assumed |= {argument.value.key: (argument.value, data) for argument, data in task.tables}
+            self.notes.tiled[task.item.serial] = loop
+        return loop.items(plain)
+
+    @staticmethod
+    def _turned_conflict(loop: Item, tasks: Sequence[Task], place: _Place) -> bool:
+        """Whether a thread may depend on another, in the same pass or from one to the next."""
+        assert isinstance(loop.op, ops.Loop)
+        rotation = loop.op.rotation
+        turned = (
+            task._replace(launch=task.launch.map(functools.partial(rotation.after, turn)))
+            for turn in range(rotation.period)
+            for task in tasks
+        )
+        return any(conflict(a, b) for b in turned for a in tasks)
 
     def _plain_loop(self, item: Item, inner: _Place) -> Item:
         assert isinstance(item.op, ops.Loop)
@@ -319,9 +366,9 @@ class Rewriter:
         group = list(tasks.values())
         order = cost.best_order(group, place.layouts, self.limits.rates)[0]
         each = cost.pass_seconds(group, order, place.layouts, self.limits, self.settings.batched)
-        most = int(min(_MOST_PASSES, _CHUNK_SECONDS / max(each, 1e-12)))
+        most = int(min(chunks.MOST_PASSES, chunks.SECONDS / max(each, 1e-12)))
         # A kernel's `while` usually ends early. If it does not, a few passes are still only a few launches.
-        if chunks.LEAST_PASSES * each * cost.usual_share(group) <= _CHUNK_SECONDS:
+        if chunks.LEAST_PASSES * each * cost.usual_share(group) <= chunks.SECONDS:
             most = max(most, chunks.LEAST_PASSES)
         length = chunks.chunk_length(most, [*periods.values()])
         if length * turns < chunks.LEAST_PASSES:
@@ -331,7 +378,7 @@ class Rewriter:
             for n, item in enumerate(local * turns):
                 (at,) = cut.at_pass([item], counter * turns + n // len(local), n // len(local))
                 yield (
-                    self._launch(self._retarget(tasks[n], at), order, place)
+                    self._launch(elementwise.retargeted(tasks[n], at), order, place)
                     if n in tasks
                     else self._other(at, place)
                 )
@@ -356,14 +403,6 @@ class Rewriter:
             result.append(self._plain_loop(item, place) if isinstance(item.op, ops.Loop) else item)
         self.notes.in_kernel(group, loop, length * turns)
         return result
-
-    @staticmethod
-    def _retarget(task: Task, item: Item) -> Task:
-        """Return a task with the operands of another item, which differ only in where they lie."""
-        if isinstance(item.op, ops.Launch):
-            return task._replace(item=item, launch=item.op)
-        arguments = elementwise.operands_of(item.op)
-        return task._replace(item=item, launch=task.launch.replace(arguments=tuple(arguments or ())))
 
 
 def rewrite(

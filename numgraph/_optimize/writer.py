@@ -7,10 +7,11 @@ Its loops and branches become the kernel's own.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from numgraph._config import launch_threads
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, all_bytes
+from numgraph._graph.expr import Term
 from numgraph._graph.ops import Argument, Given, Launch, Role
 from numgraph._kernel import threads, toolkit
 from numgraph._kernel.code import NormalForm, RegionCode
@@ -94,7 +95,7 @@ class _Parameters:
         return self.get((type_, operand), slot, Argument("an expression", Role.SCALAR, term))
 
 
-class _Writer:
+class Writer:
     def __init__(self, region: Region) -> None:
         self.region, self.module = region, Module(toolkit.module_header())
         self.parameters = _Parameters(region, self.module)
@@ -105,14 +106,20 @@ class _Writer:
         #: The memory that each thread has for itself, and which the compiler keeps in registers.
         self.private: dict[Storage, Value] = {}
         self.predicates = [step.predicate for step in steps if isinstance(step, Conditional)]
-        if region.scope == Extent.BLOCK:
-            memory = f'@"{_SYMBOL}_shared"'
-            self.module.parts[memory] = f"{memory} = external addrspace(3) global [0 x i8], align 128"
-            self.shared = f.let("i8*", f"addrspacecast [0 x i8] addrspace(3)* {memory} to i8*")
+        self.write()
+        f.ret(i32(0))
+
+    def write(self) -> None:
+        if self.region.scope == Extent.BLOCK:
+            self.shared = self.dynamic_shared()
         else:
             self._begin_thread()
-        self._block(region.outline.program.block)
-        f.ret(i32(0))
+        self._block(self.region.outline.program.block)
+
+    def dynamic_shared(self) -> Value:
+        memory = f'@"{_SYMBOL}_shared"'
+        self.module.parts[memory] = f"{memory} = external addrspace(3) global [0 x i8], align 128"
+        return self.f.let("i8*", f"addrspacecast [0 x i8] addrspace(3)* {memory} to i8*")
 
     def _begin_thread(self) -> None:
         f, region, parameters = self.f, self.region, self.parameters
@@ -122,13 +129,19 @@ class _Writer:
         if region.extent is not None:
             # The kernels' own guards then fold away, and a loop around them can keep its state in registers.
             threads.covered(f, self.threads[0], region.extent)
+        self.shared = self._variable(PREDICATE_BYTES * len(self.predicates))
+        self.take_private(region.outline.private)
 
-        def variable(nbytes: int) -> Value:
-            return f.convert("bitcast", f.variable(f"[{-(-nbytes // 8)} x i64]"), "i8*")
+    def _variable(self, nbytes: int) -> Value:
+        return self.f.convert("bitcast", self.f.variable(f"[{-(-nbytes // 8)} x i64]"), "i8*")
 
-        self.shared = variable(PREDICATE_BYTES * len(self.predicates))
-        self.private = {storage: variable(storage.nbytes) for storage in region.outline.private}
-        for storage, term in region.outline.outer.items():
+    def take_private(self, storages: Iterable[Storage], own: Term | None = None) -> None:
+        """Give each thread this memory, with the values from around the region. The caller will set `own`."""
+        f, parameters = self.f, self.parameters
+        self.private = {storage: self._variable(storage.nbytes) for storage in storages}
+        for storage, term in self.region.outline.outer.items():
+            if own is not None and term.data is own.data:
+                continue
             kind, argument = kind_of(term.dtype), Argument("an index or an element", Role.SCALAR, term)
             for n in range(term.dtype.itemsize // int(kind[1]) * (storage in self.private)):
                 value = parameters.get((storage, n), Slot(stored_type(kind), Part.VALUE, number=n), argument)
@@ -166,7 +179,7 @@ class _Writer:
                     self._conditional(step)
                     continue
                 case Call():
-                    self._launch(step)
+                    self.launch(step)
                 case Control():
                     self._control(step)
                 case Memcpy() | Memset():
@@ -218,7 +231,7 @@ class _Writer:
                 value = f.load(type_, f.offset(self._address(step.src), at))
             f.store(value, f.offset(dst, at))
 
-    def _launch(self, step: Call) -> None:
+    def launch(self, step: Call) -> None:
         f, config, operands = self.f, step.config, self._operands(step)
         stub = write_stub(self.module, step.stub)
 
@@ -239,7 +252,11 @@ class _Writer:
 
 
 def write(region: Region) -> Launch:
-    writer, program = _Writer(region), region.outline.program
+    return launch_of(Writer(region))
+
+
+def launch_of(writer: Writer) -> Launch:
+    region, program = writer.region, writer.region.outline.program
     text, parameters = str(writer.module), writer.parameters
     symbol = "ng_" + hashlib.sha256(text.encode()).hexdigest()[:24]
     codes = (step.stub.code for step in program.block.walk() if isinstance(step, Call))

@@ -13,6 +13,7 @@ import numpy as np
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind
 from numgraph._graph.expr import Term
 from numgraph._graph.ops import Launch
+from numgraph._kernel.cells.patch import Patch
 from numgraph._kernel.code import RegionCode
 from numgraph._kernel.faults import STATUS, Fault, Site
 from numgraph._kernel.stub import KINDS, Stub
@@ -246,6 +247,8 @@ class _Binder(Arithmetic):
         returned = self.emit("call", "i4", *args)
         if (self.settings.checked or code.options.debug) and not isinstance(code, RegionCode):
             threads = (config.block, code.axes, code.block) if isinstance(code, Variant) else None
+            # A patch reports the user's global index as its own.
+            threads = ((0, 0, 0), (0, 1, 2), code.block) if isinstance(code, Patch) else threads
             site = Site(str(code), step.line, tuple(code.exceptions.items()), threads)
             self.emit("status", "b1", returned, self._status(), self._site(site))
         grid, block = (config.grid, config.block) if step.specialize else (None, None)

@@ -17,6 +17,11 @@ class Rates:
     cache_bytes: int = 24
     #: Seconds from one launch in a graph to the next.
     launch: float = 1.3e-6
+    #: The threads that one multiprocessor holds.
+    threads: int = 2048
+    #: The bytes that stay in the shared cache from launch to launch, and the bytes a second beyond those.
+    cached_bytes: int = 25 * 2**20
+    memory_speed: float = 2.8e12
 
     @property
     def bytes_per_second(self) -> float:
@@ -37,6 +42,8 @@ class Limits:
     cache_bytes: int
     priorities: range
     rates: Rates = Rates()
+    #: The blocks that can share their shared memory.
+    most_in_cluster: int = 8
     #: The threads of a block that run in step. With one, they take turns, and a block's shape costs nothing.
     warp: int = 32
     #: The streams that share all processors. With more, while nodes wait for one another. With none, each

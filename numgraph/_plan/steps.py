@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from numgraph._config import LaunchConfig
+from numgraph._config import LaunchConfig, TileShape
 from numgraph._errors import Line
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind
@@ -203,6 +203,12 @@ class Settings:
     unroll: int = 100
     #: Whether the steps will be written into one kernel, so that a compile for each costs nothing more.
     in_one_kernel: bool = False
+    #: The fewest and the most points that will run side by side.
+    points: tuple[int, int] = (1, 1)
+    #: A shape for each tiled loop that it fits. With `()` no loop is tiled, and with `None` the cost model chooses.
+    tile: TileShape | tuple[()] | None = None
+    #: Whether a loop is tiled exactly if one block or one cluster can hold all of it.
+    on_chip: bool = False
 
     @property
     def batched(self) -> bool:
@@ -225,6 +231,8 @@ class Program:
     replicated: set[Any]
     #: The tables whose contents are compiled in. It must not run once one holds other bytes.
     assumed: Sequence[tuple[ArrayRef, bytes]] = ()
+    #: Returns the shapes that may serve its tiled loops as well as their own, if it has any.
+    other_tiles: Callable[[], Sequence[TileShape]] | None = None
     #: Returns a row for each of the user's kernel nodes: its name, how it runs, and notes.
     explain: Callable[[], Sequence[tuple[str, str, str]]] = list
 

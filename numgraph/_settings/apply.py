@@ -20,6 +20,7 @@ from numgraph._settings.configuration import (
     config_from,
     graph_setting,
     keywords_of,
+    tile_of,
 )
 from numgraph._settings.matching import fitting_part
 
@@ -92,7 +93,7 @@ class Overrides(NamedTuple):
 
     def settings(self, settings: Settings) -> Settings:
         unroll = graph_setting(self.configuration, Setting.UNROLL, settings.unroll)
-        return dataclasses.replace(settings, unroll=unroll)
+        return dataclasses.replace(settings, unroll=unroll, tile=tile_of(self.configuration))
 
     def warn_if_elsewhere(self, device_name: str) -> None:
         if device_name != self.device_name:

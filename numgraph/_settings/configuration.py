@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from numgraph import _checks as check
-from numgraph._config import CLUSTER_POLICIES, LaunchConfig
+from numgraph._config import CLUSTER_POLICIES, LaunchConfig, TileShape
 
 
 class Setting(enum.StrEnum):
@@ -21,6 +21,8 @@ class Setting(enum.StrEnum):
     REGISTERS = "registers"
     UNROLL = "unroll"
     CHAIN = "chain"
+    #: Its value is a `TileShape` as plain tuples, or `()` for no tiles.
+    TILE = "tile"
     #: An argument of the model function.
     ARGUMENT = "argument"
     STRATEGY = "strategy"
@@ -105,6 +107,17 @@ def with_tuples(value: Any) -> Any:
     return tuple(map(with_tuples, value)) if isinstance(value, list) else value
 
 
+def _tile(cells: Any, threads: Any, depth: Any, cluster: Any, single: Any) -> tuple[Any, ...]:
+    sizes = (LaunchConfig(1, each).block for each in (cells, threads))
+    numbers = check.integer(depth, "a tile's depth", 0), check.integer(cluster, "a tile's cluster", 1)
+    return *sizes, *numbers, check.flag(single, "a tile's single buffer")
+
+
+def tile_of(configuration: Configuration) -> TileShape | tuple[()] | None:
+    value = graph_setting(configuration, Setting.TILE)
+    return value and TileShape(*value)
+
+
 def _value(setting: Setting, value: Any) -> Any:
     match setting:
         case Setting.LAUNCH:
@@ -115,6 +128,8 @@ def _value(setting: Setting, value: Any) -> Any:
             return check.choice(value, setting.value, CLUSTER_POLICIES)
         case Setting.CHAIN:
             return check.flag(value, setting.value)
+        case Setting.TILE:
+            return () if value == [] else _tile(*value)
         case Setting.STRATEGY:
             return check.text(value, setting.value)
         case Setting.ARGUMENT:

@@ -15,7 +15,7 @@ import numpy as np
 from numgraph import _checks as check
 from numgraph._errors import warn
 from numgraph._settings.apply import Overrides
-from numgraph._settings.configuration import Setting, graph_setting
+from numgraph._settings.configuration import Setting, graph_setting, tile_of
 from numgraph._sweep.engine import Columns
 from numgraph._sweep.model import Model
 from numgraph._sweep.outcome import Post
@@ -55,7 +55,12 @@ class Job(NamedTuple):
         asked, strategy = self.strategy, setting(Setting.STRATEGY, self.strategy)
         if asked not in ("auto", strategy):
             raise ValueError(f"strategy is {asked!r}, but the tuning chose {strategy!r}; leave one out")
-        tuned = Tuned(setting(Setting.UNROLL), setting(Setting.STREAMS), setting(Setting.BATCH))
+        tuned = Tuned(
+            setting(Setting.UNROLL),
+            setting(Setting.STREAMS),
+            setting(Setting.BATCH),
+            tile_of(overrides.configuration),
+        )
         job = self._replace(strategy=strategy, tuned=tuned)
         rewrite = functools.partial(_overridden, overrides, then)
         if isinstance(self.model, Model):

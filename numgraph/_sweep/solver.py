@@ -27,7 +27,7 @@ from numgraph._sweep.strategies import Choice, Strategy, choose
 
 #: The graphs of a model function are built so many at a time, or as many as hold so many bytes.
 _MOST_MEMBERS, _MOST_BYTES = 1024, 2**28
-_KEPT_ENGINES = 8
+_KEPT_ENGINES, _MANY_POINTS = 8, 256
 #: The most memory that a single sweep leaves in place for the next.
 _MOST_SPARE_BYTES = 2**28
 
@@ -120,7 +120,9 @@ class Solver(PointSolver):
         while len(self._engines) >= _KEPT_ENGINES:
             self._fixed.pop(self._engines.popitem(last=False)[0], None)
         job, size, limits = self.job, points if request.once else None, self.device.limits
-        settings = Settings(job.specialize, checked=job.checks, optimize=job.optimize)
+        # Tiles are chosen for the first call, and also for the many points that a later one may bring.
+        expected = max(points, 1), max(points, 1 if request.once else _MANY_POINTS)
+        settings = Settings(job.specialize, job.checks, job.optimize, points=expected, tile=job.tuned.tile)
         plans = plans_of(job.model) if isinstance(job.model, Model) else {}
         which = (
             tuple(request.study.swept),
@@ -132,8 +134,8 @@ class Solver(PointSolver):
             job.tuned.unroll,
         )
         if (plan := plans.pop(which, None)) is None:
-            made = recipe()
-            plan = Plan(made, *choose(Strategy(job.strategy), made, limits, settings, size, job.tuned.unroll))
+            made, wanted = recipe(), Strategy(job.strategy)
+            plan = Plan(made, *choose(wanted, made, limits, settings, size, job.tuned.unroll, self._room))
         made_from = which, job.tuned, self.label
         engine = take_spare(job.model, made_from) or Engine(plan, self.device, size, job.tuned)
         self._engines[key] = engine
@@ -145,6 +147,10 @@ class Solver(PointSolver):
             plans.pop(old, None)
         request.compiles += len(engine.stubs - self._stubs)
         self._stubs |= engine.stubs
+
+    def _room(self) -> int:
+        """A point's own state, and its first contents, take at least as much again as the passes add."""
+        return self.device.free_bytes() // 4
 
     def _use_engine(self, request: Request, key: Hashable) -> Engine:
         self._engines.move_to_end(key)

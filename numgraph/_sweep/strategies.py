@@ -6,9 +6,10 @@ import dataclasses
 import enum
 import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
-from numgraph._config import MAX_GRID, launch_threads
+from numgraph._config import MAX_GRID, TileShape, launch_threads
 from numgraph._errors import GraphError, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import StorageKind
@@ -16,8 +17,8 @@ from numgraph._graph.blueprint import walk
 from numgraph._kernel.code import Code
 from numgraph._kernel.entry import link_entry
 from numgraph._kernel.stub import plain_stub
-from numgraph._optimize.pipeline import loops_run_inside, lower
-from numgraph._optimize.resident import Residence, Unfit, Unpinned
+from numgraph._optimize.pipeline import Survey, lower, survey
+from numgraph._optimize.resident import Residence, Unfit, Unpinned, step_seconds
 from numgraph._optimize.tasks import Surroundings, first_contents
 from numgraph._plan.limits import Limits
 from numgraph._plan.loops import launches_in
@@ -44,6 +45,8 @@ _LOOSE_ARITHMETIC = r"\b(fma(?=\.rn)|mul|add|sub)(?:(?<=fma)\.rn)?(?:\.ftz|\.sat
 _LANES = {Strategy.RESIDENT: 4, Strategy.BATCH: 2, Strategy.UPDATE: 8}
 #: The share of the cache that the state of all lanes may take, and the threads that keep a GPU busy.
 _CACHE_SHARE, _BUSY_THREADS = 0.5, 2**19
+#: Tiles hardly need the cache, and a launch of them should have several rounds of blocks.
+_TILED_THREADS = 2**22
 #: Launches that keep the GPU busy hide the cost of a while node, so their loops need less unrolling.
 _BUSY_UNROLL = 24
 #: Bytes of results in a resident chunk, and the most in any chunk.
@@ -51,8 +54,6 @@ _USUALLY_STAGED, _MOST_STAGED = 2**22, 2**28
 _MOST_CPU_POINTS = 256
 #: Planning and instantiating a node takes as long as so many passes of a while node. And the least unrolling.
 _PASSES_PER_NODE, _LEAST_UNROLL = 32, 8
-#: Nobody can reach the arrays that the points of a sweep share.
-_ALONE = Surroundings(first_contents)
 
 
 class Choice(NamedTuple):
@@ -69,6 +70,7 @@ class Tuned(NamedTuple):
     unroll: int | None = None
     lanes: int | None = None
     capacity: int | None = None
+    tile: TileShape | tuple[()] | None = None
 
 
 def _ptx(code: Code, limits: Limits) -> str:
@@ -140,26 +142,43 @@ def choose(
     settings: Settings,
     points: int | None,
     unroll: int | None,
+    room: Callable[[], int] = lambda: 2**62,
 ) -> tuple[Choice, Program]:
-    """Plan the strategy that is wanted, or the fastest that is valid. `points` is `None` if it will vary."""
+    """Plan the strategy that is wanted, or the fastest that is valid. `points` is `None` if it will vary.
+
+    `room` returns how many bytes of working memory the passes may add for a point.
+    """
     strategy, reason = wanted, "it was asked for"
+    # Nobody can reach the arrays that the points of a sweep share.
+    around = Surroundings(first_contents, room=room)
     problem = None if wanted == Strategy.UPDATE else _against_batch(recipe, limits)
+    batch, loops = (
+        dataclasses.replace(settings, swept=recipe.swept, on_chip=wanted == Strategy.RESIDENT),
+        Survey(),
+    )
     if wanted in (Strategy.AUTO, Strategy.RESIDENT) and problem is None:
+        if settings.optimize and settings.specialize and (batch.on_chip or limits.fast_shared):
+            loops = survey(recipe.body, batch, limits, around)
         residence = Residence(
             [*recipe.incoming, recipe.results.storage], (points or 1) if wanted == Strategy.AUTO else None
         )
         try:
             if wanted == Strategy.AUTO and not settings.optimize:
                 raise Unfit("optimize is False")
-            batch = dataclasses.replace(settings, swept=recipe.swept)
-            may_differ = wanted == Strategy.AUTO and limits.fast_shared and settings.specialize
-            if may_differ and loops_run_inside(recipe.body, batch, limits, _ALONE):
+            if wanted == Strategy.AUTO and loops.inside:
                 raise Unfit("its loops run inside their kernels, with the state in registers")
+            if (
+                loops.tiled is not None
+                and loops.tiled < step_seconds(recipe.launches, limits, settings.points[1])[0]
+            ):
+                raise Unfit("its loops are faster in tiles that share each point among several blocks")
             return _chosen(Strategy.RESIDENT, "", lower(recipe.body, batch, limits, residence=residence))
         except Unfit as unfit:
             strategy, reason = Strategy.BATCH, f"not 'resident': {unfit}"
             problem = str(unfit) if wanted == Strategy.RESIDENT and not isinstance(unfit, Unpinned) else None
-            if points == 1 and limits.queues:
+            if loops.on_chip:
+                problem = None
+            elif points == 1 and limits.queues:
                 strategy, reason = Strategy.UPDATE, f"{reason}; and one point needs no 'batch'"
     if problem is not None:
         if wanted != Strategy.AUTO:
@@ -172,12 +191,17 @@ def choose(
                 f"{code} {code.unpinnable}, so a batch could change its last bits",
             )
             break
+    if strategy == Strategy.BATCH and loops.on_chip:
+        strategy, reason = Strategy.RESIDENT, ""
     if wanted not in (Strategy.AUTO, strategy):
         warn(f"strategy '{strategy}' takes the place of '{wanted}' to keep Numba's bits: {reason}")
-    batched = strategy == Strategy.BATCH
-    unroll = unroll or _unroll(recipe, batched, points)
-    settings = dataclasses.replace(settings, swept=recipe.swept if batched else None, unroll=unroll)
-    return _chosen(strategy, reason, lower(recipe.body, settings, limits, surroundings=_ALONE))
+    if strategy == Strategy.UPDATE:
+        fewest, most = (min(count, _LANES[strategy]) for count in settings.points)
+        settings = dataclasses.replace(settings, points=(fewest, most))
+    else:
+        settings = dataclasses.replace(batch, on_chip=batch.on_chip and loops.on_chip)
+    settings = dataclasses.replace(settings, unroll=unroll or _unroll(recipe, settings.batched, points))
+    return _chosen(strategy, reason, lower(recipe.body, settings, limits, surroundings=around))
 
 
 def bytes_needed(program: Program) -> tuple[int, int]:
@@ -210,6 +234,8 @@ def lanes_and_capacity(
         capacity = min(device.limits.cache_bytes // state, _MOST_CPU_POINTS)
     elif strategy == Strategy.RESIDENT:
         capacity = max(2 * device.limits.processors, _USUALLY_STAGED // staged)
+    elif program.other_tiles is not None:
+        capacity = _TILED_THREADS // threads
     else:
         # A batch whose state stays in the cache from one launch to the next is the fastest.
         capacity = max(

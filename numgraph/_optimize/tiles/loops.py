@@ -1,0 +1,254 @@
+"""The pass that tiles a time loop. Its last passes, and those that take a periodic branch, stay launches."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from numgraph._graph import ops
+from numgraph._graph.arrays import overlap
+from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in
+from numgraph._graph.expr import Origin, Term
+from numgraph._optimize import chunks, cost, elementwise
+from numgraph._optimize.chunks import Chunker, Number, Period, as_term, least, most
+from numgraph._optimize.tasks import Task
+from numgraph._optimize.tiles import shapes
+from numgraph._optimize.tiles.kernel import TiledKernel
+from numgraph._optimize.tiles.shapes import Load, Tiling
+from numgraph._optimize.tiles.stencil import NoStencil, Stencil
+from numgraph._plan.host import may_fault
+from numgraph._plan.limits import Limits
+from numgraph._plan.steps import Settings
+
+#: These bound the time to compile, and the kernel's parameters.
+_MOST_STAGES, _MOST_SLOTS = 48, 400
+#: So many tilings are worth a tuner's time.
+_ALTERNATIVES = 12
+
+
+class Context(NamedTuple):
+    settings: Settings
+    limits: Limits
+    #: Returns the task of a launch, or why it has none.
+    task_of: Callable[[Item], Task | str]
+    #: Whether a node may lose its own place in the graph.
+    free: Callable[[Item], bool]
+    #: The indices and elements from around the loop whose values cannot fault.
+    safe: frozenset[Origin]
+    #: Returns how many bytes of working memory may be added.
+    room: Callable[[], int]
+
+
+def _tasks(items: Iterable[Item], context: Context) -> Iterator[Task]:
+    for item in items:
+        op = item.op
+        found = context.task_of(item) if isinstance(op, ops.Launch) else elementwise.by_element(item)
+        if not isinstance(found, Task) or not context.free(item):
+            what = f"kernel {op.name!r}" if isinstance(op, ops.Launch) else f"the {op.kind} node"
+            raise NoStencil(
+                f"{what} at {item.line} {found if isinstance(found, str) else 'needs a node of its own'}"
+            )
+        yield found
+
+
+def _choose(load: Load, settings: Settings, limits: Limits) -> tuple[Tiling, float]:
+    """Return the tiling, and the time of a turn on a GPU. The CPU tiles where a GPU would, in its own shapes."""
+    gpu, (fewest, many) = dataclasses.replace(limits, warp=32), settings.points
+    if settings.tile and (given := shapes.tiling_with(load, settings.tile, limits, many)):
+        if given.whole or not settings.on_chip:
+            return given, 0
+    bar = (1 - cost.WORTH_IT) * shapes.untiled_seconds(load, gpu, fewest)
+
+    def serves(tiling: Tiling) -> bool:
+        if settings.on_chip:
+            return tiling.whole
+        few = tiling if fewest == many else shapes.tiling_with(load, tiling.shape, gpu, fewest)
+        return few is not None and few.seconds < bar
+
+    best = next(filter(serves, shapes.ranked(load, gpu, many)), None)
+    if best is None or (not settings.on_chip and best.seconds > shapes.untiled_seconds(load, gpu, many)):
+        raise NoStencil("no cluster can hold its arrays" if settings.on_chip else "tiles would not be faster")
+    if limits.warp > 1:
+        return best, best.seconds
+    own = (tiling for tiling in shapes.ranked(load, limits, many) if tiling.whole or not settings.on_chip)
+    return next(own, None) or shapes.tiling_with(load, best.shape, limits, many) or best, best.seconds
+
+
+class TiledLoop:
+    """It raises `NoStencil`. A visit to the loop is taken to make `length` passes."""
+
+    def __init__(self, loop: Item, length: int, context: Context) -> None:
+        op, items = loop.op, loop.bodies[0].items
+        assert isinstance(op, ops.Loop) and op.index is not None
+        self.loop, self.op, self.context, self.cut = loop, op, context, Chunker(loop)
+        if op.step.op != "const":
+            raise NoStencil("its step is not a constant")
+        if op.count is not None and any(map(may_fault, op.exprs())):
+            raise NoStencil("it has `count`, and its bounds may fault")
+        branches = (item for item in items if op.step.data == 1 and context.free(item))
+        periods = {id(item): period for item in branches if (period := chunks.period_of(item, op.index))}
+        self.between = chunks.common_period([*periods.values()]) if periods else None
+        work = [item for item in items if id(item) not in periods and not isinstance(item.op, ops.Read)]
+        self.tasks = list(_tasks(work, context))
+        reads = self._reads(work, periods.keys())
+        period, users = op.rotation.period, [task for task in self.tasks if task.code.original]
+        if not users:
+            raise NoStencil("it has no kernel")
+        if len({task.code.options.fastmath for task in users}) > 1:
+            raise NoStencil("only some of its kernels use fastmath")
+        if (
+            period * len(work) > _MOST_STAGES
+            or period * sum(len(t.source.slots) for t in self.tasks) > _MOST_SLOTS
+        ):
+            raise NoStencil("one kernel would grow too long")
+
+        self.counter = self.cut.counter()
+        # The index is a run of whole passes from wherever a launch begins.
+        passes = [self.cut.at_pass([*reads, *work], self.counter + n, n) for n in range(period)]
+        self.reads = [each[: len(reads)] for each in passes]
+        self.stencil = Stencil(
+            [[*map(elementwise.retargeted, self.tasks, each[len(reads) :])] for each in passes],
+            context.settings.checked,
+        )
+        if not any(self.stencil.reach):
+            raise NoStencil("no cell reads another")
+        self.trailing = max(self.stencil.revival, self.between is not None)
+        turns = (min(length, self.between.length if self.between else length) - self.trailing) // period
+        if turns * period < chunks.LEAST_PASSES:
+            raise NoStencil("a launch could take only a few passes")
+        self.load = shapes.load_of(self.stencil, turns)
+        self.tiling, seconds = _choose(self.load, context.settings, context.limits)
+        plain = shapes.untiled_seconds(self.load, context.limits, context.settings.points[1])
+        #: The estimated time of a pass on a GPU, with those that stay launches.
+        self.seconds = (seconds * turns + plain * self.trailing / period) / (turns * period + self.trailing)
+        twins = sum(
+            self.stencil.arrays[n].span[1] - self.stencil.arrays[n].span[0] for n in self.stencil.changing
+        )
+        if not self.tiling.whole and twins > context.room():
+            raise NoStencil("there is no room for a second copy of its arrays")
+
+    def _reads(self, work: Sequence[Item], branches: Iterable[int]) -> list[Item]:
+        """Return the elements that the tiles read. Check those, and the ones in `until`."""
+        op, items = self.op, self.loop.bodies[0].items
+        written = [*(array for array, writes in arrays_in(*work) if writes), *op.rotating]
+        reads = {item.op.element.data: item for item in items if isinstance(item.op, ops.Read)}
+        used = origins_in(*work)
+        for origin, item in reversed(reads.items()):
+            used |= origins_in(item) if origin in used else set()
+        watched = op.until.origins if op.until is not None else frozenset()
+        for item in (reads[origin] for origin in reads.keys() & (used | watched)):
+            if any(overlap(source, array) for source, _ in item.op.arrays() for array in written):
+                raise NoStencil(f"the element that is read at {item.line} may change in every pass")
+        bounds = (origin for term in (op.start, op.stop) for origin in term.origins)
+        if not used.union(bounds) <= self.context.safe.union(reads):
+            raise NoStencil("it uses an element whose index may be out of range")
+        self.watched = [item for origin, item in reads.items() if origin in watched]
+        if op.until is not None:
+            places = {id(item): n for n, item in enumerate(items)}
+            last = max((places[branch] for branch in branches), default=None)
+            fresh = all(places[id(item)] > (last or 0) and not origins_in(item) for item in self.watched)
+            counted = op.count is not None and any(overlap(op.count, a) for a, _ in arrays_in(*items))
+            if last is None or not fresh or counted or (op.index is not None and op.index.data in watched):
+                raise NoStencil("its `until` may end it after any pass")
+        return [item for origin, item in reads.items() if origin in used]
+
+    @property
+    def alternatives(self) -> list[Tiling]:
+        """Other tilings that may be as fast: the best of each patch, and this block with other depths."""
+        limits, points, shape = self.context.limits, self.context.settings.points[1], self.tiling.shape
+        ranked = shapes.ranked(self.load, limits, points)
+        kinds = {(t.shape.cells, t.shape.cluster, t.whole): t for t in reversed(ranked[: 10 * _ALTERNATIVES])}
+        depths = {shape.depth + n * -(-shape.depth // 4) for n in (-1, 1)} if not self.tiling.whole else ()
+        near = [
+            shapes.tiling_with(self.load, shape._replace(depth=n), limits, points) for n in sorted(depths)
+        ]
+        found = {
+            t.shape: t
+            for t in (*ranked[:4], *filter(None, near), *sorted(kinds.values(), key=lambda t: t.seconds))
+        }
+        return [tiling for tiling in found.values() if tiling.shape != shape][:_ALTERNATIVES]
+
+    @property
+    def depth(self) -> int:
+        """The most turns in a launch."""
+        if not self.tiling.whole:
+            return self.tiling.shape.depth
+        limits, batched = self.context.limits, self.context.settings.batched
+        points = cost.most_points(math.prod(self.stencil.size), limits) if batched else 1
+        slowest = shapes.tiling_with(
+            self.load._replace(turns=chunks.MOST_PASSES), self.tiling.shape, limits, points
+        )
+        assert slowest is not None
+        return max(1, min(int(chunks.SECONDS / slowest.seconds), chunks.MOST_PASSES))
+
+    def items(self, plain: Callable[[Item, frozenset[Origin]], Item]) -> list[Item]:
+        """Return what stands for the loop. `plain` rewrites a loop that stays one of launches."""
+        self._kernel = TiledKernel(self.stencil, self.tiling, self.reads, self.counter, self.context.settings)
+        self._plain, cut, passes = plain, self.cut, self.cut.passes
+        if self.between is None:
+            return [*self._stretch(0, passes), *cut.counted(passes)]
+        # Each stretch ends with a pass that may take a branch.
+        length = self.between.length
+        head = (self.between.rest - cut.start) % length + 1
+        if self.op.until is not None:
+            return self._until(head, length)
+        head = least(head, passes)
+        whole = (passes - head) // length
+        if isinstance(head, int) and head == length:
+            head, whole = 0, whole + 1
+        middle = cut.repeat(0, whole, lambda n: self._stretch(head + n * length, length), ops.Chunks)
+        end = head + whole * length
+        return [*self._stretch(0, head), middle, *self._stretch(end, passes - end), *cut.counted(passes)]
+
+    def _until(self, head: Number, length: int) -> list[Item]:
+        """The first pass is a stretch of its own, since `until` may hold from the start."""
+        cut, passes = self.cut, self.cut.passes
+
+        def end(n: Number) -> Number:
+            return least(most(head + (n - 1) * length, least(n + 1, 1)), passes)
+
+        def stretch(n: Term) -> list[Item]:
+            first = end(n - 1) * least(n, 1)
+            return [*self._stretch(first, end(n) - first), *cut.counted(end(n)), *self.watched]
+
+        count = (-(-most(passes - head, 0) // length) + 2) * least(passes, 1)
+        loop = cut.repeat(0, count, stretch, ops.Chunks)
+        return [*cut.counted(0), loop._replace(op=loop.op.replace(until=self.op.until))]  # type: ignore[attr-defined]
+
+    def _stretch(self, first: Number, length: Number) -> list[Item]:
+        period, cut = self.stencil.period, self.cut
+        turns = most(length - self.trailing, 0) // period
+        first_plain, left = first + turns * period, length - turns * period
+        if isinstance(left, int) and not left:
+            return [*self._turns(first, turns)]
+        rest = cut.repeat(
+            0, left, lambda n: cut.at_pass(self.loop.bodies[0].items, first_plain + n), ops.Chunks
+        )
+        rest = rest._replace(op=rest.op.replace(rotating=self.op.rotating, cycles=self.op.cycles))  # type: ignore[attr-defined]
+        return [*self._turns(first, turns), self._plain(rest, as_term(first_plain).origins)]
+
+    def _turns(self, first: Number, turns: Number) -> Iterator[Item]:
+        """Take so many turns from the pass `first`. Launches with halos come in pairs, there and back."""
+        depth, period, cut = self.depth, self.stencil.period, self.cut
+        each = depth * (1 if self.tiling.whole else 2)
+
+        def launches(done: Number, count: Number) -> Iterator[Item]:
+            there = count if self.tiling.whole else count // 2
+            yield self._kernel.launch(as_term(first + done * period), as_term(there))
+            if not self.tiling.whole:
+                yield self._kernel.launch(
+                    as_term(first + (done + there) * period), as_term(count - there), True
+                )
+
+        full, left = turns // each, turns % each
+        if isinstance(full, Term) or full:
+            yield cut.repeat(
+                0, full, lambda n: launches(n * each, each), ops.Chunks if self.tiling.whole else ops.Loop
+            )
+        if isinstance(left, Term):
+            body = Body(tuple(launches(full * each, left)), 1)
+            yield Item(self.loop.serial, ops.Branch(least(left, 1)), self.loop.line, bodies=(body,))
+        elif left:
+            yield from launches(full * each, left)
