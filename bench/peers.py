@@ -1,10 +1,10 @@
-"""The other ways to run Gray-Scott. Each returns a function that runs it once and waits."""
+"""The other ways to run Gray-Scott and FDTD. Each returns a function that runs it once and waits."""
 
 import numpy as np
 import pytest
 from numba import cuda
 
-from kernels import gray_scott
+from kernels import fdtd, gray_scott
 
 HAND_WRITTEN = r"""
 __device__ float laplacian(const float* a, unsigned i, unsigned j) {
@@ -134,3 +134,19 @@ def jax_sweep(size, steps, feeds, kills, to_host=True):
     first = tuple(map(jnp.asarray, gray_scott.first_state(size)))
     fetch = np.asarray if to_host else jax.block_until_ready
     return lambda: fetch(batched(first, np.float32(feeds), np.float32(kills)))
+
+
+def jax_fdtd(size, steps):
+    jax = pytest.importorskip("jax")
+
+    def simulate(ez, hx, hy, response):
+        def step(_, state):
+            ez, hx, hy = state
+            hx, hy = hx - fdtd.DT * (ez[:, 1:] - ez[:, :-1]), hy + fdtd.DT * (ez[1:] - ez[:-1])
+            curl = (hy[1:, 1:-1] - hy[:-1, 1:-1]) - (hx[1:-1, 1:] - hx[1:-1, :-1])
+            return ez + response * jax.numpy.pad(curl, 1), hx, hy
+
+        return jax.lax.fori_loop(0, steps, step, (ez, hx, hy), unroll=10)[0]
+
+    compiled, first = jax.jit(simulate), [*map(jax.numpy.asarray, fdtd.first_state(size))]
+    return lambda: jax.block_until_ready(compiled(*first))
