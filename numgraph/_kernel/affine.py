@@ -184,6 +184,9 @@ class Values:
         if opcode in ("add", "sub") or (opcode == "or" and "disjoint" in source.flags):
             return self.sum((1, self.of(x)), (-1 if opcode == "sub" else 1, self.of(y)))
         a, b, by = self.exact(x), self.exact(y), flow.literal(y)
+        if source.callee.startswith("llvm.usub.sat") and min(a.low, b.low) >= 0:
+            # LLVM writes `i - 1 if i else 0` so.
+            a, b, opcode = self.sum((1, a), (-1, b)), number(0), "smax"
         if opcode in ("smin", "smax") or (opcode in ("umin", "umax") and min(a.low, b.low) >= 0):
             pick, gap = min if "min" in opcode else max, self.sum((1, a), (-1, b))
             if gap.low >= 0 or gap.high <= 0:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 
 from numgraph._llvm.model import Function, Instruction
-from numgraph._llvm.writer import Value
+from numgraph._llvm.writer import Value, i64
 
 
 def successors(block: list[Instruction]) -> list[str]:
@@ -67,16 +67,41 @@ def literal(value: Value) -> int | None:
     return int(value.name) if value.name.lstrip("-").isdecimal() else None
 
 
+def _halvings(loop: Mapping[str, list[Instruction]], test: Instruction, stays: bool) -> int | None:
+    """Count the passes of Numba's `x**n`, which halves `n`. If two are enough, LLVM has made a flag of it."""
+    definitions = {each.name: each for block in loop.values() for each in block}
+    until_zero = test.opcode == "icmp" and test.flags[-1] == ("ne" if stays else "eq")
+    shift = definitions.get(test.operands[0].name) if until_zero and test.operands[1] == i64(0) else None
+    halves = shift and shift.opcode == "lshr" and (shift.value, *shift.operands)
+    for phi, first, later in _counters(loop):
+        if phi is test and later.name == ("false" if stays else "true"):
+            return 2
+        if halves and (start := literal(first) or 0) > 0 and halves == (later, phi.value, i64(1)):
+            return start.bit_length()
+    return None
+
+
+def _counters(loop: Mapping[str, list[Instruction]]) -> Iterator[tuple[Instruction, Value, Value]]:
+    """Yield each value that a loop carries, with what it is in the first pass and in the next."""
+    for phi in next(iter(loop.values())):
+        if phi.opcode == "phi" and len(phi.operands) == 4:
+            first, later = phi.operands[::2][:: -1 if phi.operands[1].name in loop else 1]
+            yield phi, first, later
+
+
 def trip_count(loop: Mapping[str, list[Instruction]]) -> int | None:
     """Return the most passes of a loop, if its one jump back tests a counter from one literal to another."""
     head, definitions = next(iter(loop)), {each.name: each for block in loop.values() for each in block}
     last, *others = (block[-1] for block in loop.values() if head in successors(block))
     test = definitions.get(last.operands[0].name) if last.opcode == "br" and not others else None
     stays = [label.name in loop for label in last.operands[1:]]
-    if test is None or test.opcode != "icmp" or all(stays) or (end := literal(test.operands[1])) is None:
+    if test is None or all(stays):
         return None
-    for phi in (each for each in loop[head] if each.opcode == "phi" and len(each.operands) == 4):
-        first, later = phi.operands[::2][:: -1 if phi.operands[1].name in loop else 1]
+    if halvings := _halvings(loop, test, stays[0]):
+        return halvings
+    if test.opcode != "icmp" or (end := literal(test.operands[1])) is None:
+        return None
+    for phi, first, later in _counters(loop):
         start, add = literal(first), definitions.get(later.name)
         if start is None or add is None or add.opcode != "add" or add.operands[0] != phi.value:
             continue
