@@ -62,7 +62,7 @@ def numba_loop(n, steps):
 
 
 def exact(n, steps):
-    """Return Ez. A mode of the box is one of the scheme too, at the frequency of Yee's dispersion relation."""
+    """Return Ez. A mode of the box is one of the scheme too, and follows Yee's dispersion relation."""
     waves = np.hypot(*np.sin(np.pi * np.array(MODE) / (2 * (n - 1))))
     phase = 2 * np.arcsin(float(DT) * waves / np.sqrt(PERMITTIVITY))
     # H is zero half a step before the start, so that is when E has its peak.

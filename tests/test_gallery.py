@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numgraph as ng
-from kernels import cavity, ising, langevin, lattice, lennard_jones, spectral, wave
+from kernels import cavity, cube, fdtd, ising, langevin, lattice, lennard_jones, spectral, wave
 
 #: Temperature: magnetisation (Yang) and energy (Onsager) for each site.
 ISING = {1.5: (0.986500, -1.951117), 2.0: (0.911319, -1.745565), 3.0: (0.0, -0.817310)}
@@ -189,3 +189,16 @@ def test_trapped_particles_share_their_energy_equally(device):
 @pytest.mark.gpu
 def test_trapped_particles_equal_their_numba_loop():
     assert_array_equal(run(langevin.model(5000, 300), "cuda", "x"), langevin.numba_loop(5000, 300, 1))
+
+
+@pytest.mark.parametrize(("model", "name", "steps"), [(fdtd, "ez", 385), (cube, "u", 67)])
+def test_a_mode_of_the_scheme_keeps_its_shape(device, model, name, steps):
+    # What is left is the rounding of float32.
+    found = run(model.model(model.SMALL, steps), device, name)
+    assert_allclose(found, model.exact(model.SMALL, steps), rtol=0, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "name", "n"), [(fdtd, "ez", 700), (cube, "u", 50)])
+def test_a_tiled_model_equals_its_numba_loop(model, name, n):
+    assert_array_equal(run(model.model(n, 101), "cuda", name), model.numba_loop(n, 101))

@@ -11,7 +11,7 @@ from numgraph._llvm.model import Instruction
 from numgraph._llvm.writer import Function, Value, i32, i64
 
 #: With checks, each function takes this first. A check that fails leaves its index and its size there. In a
-#: patch, which stands for many threads, a check has the thread's global index too, and leaves that after them.
+#: patch, which stands for many threads, a check has the thread's global index too, and leaves it after them.
 FAILURE = Value("ptr", "%ng.failure")
 
 

@@ -109,10 +109,10 @@ def _prepare(module: Module) -> None:
         function.rewrite(dict.fromkeys(fixed, ()).get)
         function.prepend(fixed)
         function.substitute(dict(zip(dynamic[1:], dynamic[:1] * len(dynamic))))
-    _declare_effects(module)
+    declare_effects(module)
 
 
-def _declare_effects(module: Module) -> None:
+def declare_effects(module: Module) -> None:
     for name, function in module.functions.items():
         if name == CHECK:
             function.attributes = "nounwind memory(inaccessiblemem: readwrite)"
@@ -198,7 +198,7 @@ def _unrolled(module: Module, fold: Callable[[Module], bool]) -> Module:
 
 def simplified(module: Module, fold: Callable[[Module], bool]) -> Module:
     """Clean pinned code again, after constants have been put into it."""
-    _declare_effects(module)
+    declare_effects(module)
     return _step(
         _unrolled(module, fold), ("new_gvn", "aggressive_dce", "simplify_cfg", "strip_dead_prototype")
     )

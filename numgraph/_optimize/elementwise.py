@@ -48,8 +48,7 @@ def operands_of(op: ops.Op) -> list[ops.Argument] | None:
     steps = (n for a in arrays for n in (a.address, *a.strides, *(pick.stride for pick in a.picks)))
     if op.dst.itemsize not in (1, 2, 4, 8) or math.gcd(*steps) % op.dst.itemsize or not op.dst.size:
         return None
-    # A fault in the assignment of one element is reported in the words of an expression.
-    if op.dst.size == 1 and (op.dst.picks or any(map(may_fault, op.exprs()))):
+    if op.dst.size == 1 and op.dst.picks:
         return None
     read = op.sources if isinstance(op, Statement) else ()
     elements = (ops.Argument("an element", ops.Role.RECORD, array) for array in read)
@@ -110,6 +109,9 @@ def tasks_beside(item: Item, extent: Dim3) -> Iterator[Task]:
     if (arguments := operands_of(item.op)) is None:
         return
     shape = arguments[0].value.shape
+    # A fault in the assignment of one element is reported in the words of an expression.
+    if math.prod(shape) == 1 and any(map(may_fault, item.op.exprs())):
+        return
     long = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     for axes in itertools.product([*long, None], repeat=3):
         taken = [axis for axis in axes if axis is not None]

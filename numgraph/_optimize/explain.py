@@ -36,7 +36,7 @@ def _tiled(loop: TiledLoop, item: Item) -> list[str]:
     shape, rank = loop.tiling.shape, loop.stencil.rank
     cells = " x ".join(str(a * b) for a, b in [*zip(shape.cells, shape.threads)][rank - 1 :: -1])
     holder = f"One cluster of {shape.cluster} blocks" if shape.cluster > 1 else "One block"
-    halo = max(map(max, loop.tiling.halos))
+    halo, steps = max(map(max, loop.tiling.halos)), loop.depth * loop.stencil.period
     where = (
         f"{holder} holds all the cells"
         if loop.tiling.whole
@@ -45,7 +45,7 @@ def _tiled(loop: TiledLoop, item: Item) -> list[str]:
     task = next(task for task in loop.tasks if task.item.serial == item.serial)
     return [
         *_constants(task),
-        f"The loop at {loop.loop.line} is tiled in time, up to {loop.depth * loop.stencil.period:,} steps in a launch.",
+        f"The loop at {loop.loop.line} is tiled in time, up to {steps:,} steps in a launch.",
         f"{where}, and a thread keeps {math.prod(shape.cells)} of them in registers.",
     ]
 

@@ -71,7 +71,7 @@ class Survey(NamedTuple):
 
     #: Whether it has loops, and all their own launches move with them into kernels.
     inside: bool = False
-    #: If all its innermost loops are tiled: the estimated time of the slowest one's pass, for each launch in it.
+    #: If all its innermost loops are tiled: the estimated time of a launch's step in the slowest one.
     tiled: float | None = None
     #: Whether the state of each of those then stays in one block or one cluster.
     on_chip: bool = False

@@ -247,7 +247,7 @@ class Rewriter:
         launches = [each for each in items if isinstance(each.op, ops.Launch)]
         tasks = [task for each in launches if isinstance(task := self.tasks.of(each, inner.passes), Task)]
         moves = any(isinstance(each.op, ops.Copy) for each in items)
-        local = not (moves or self._turned_conflict(item, tasks, inner))
+        local = not (moves or self._turned_conflict(item, tasks))
         if self.settings.tile == () or not tasks or local:
             return None
         context = Context(
@@ -275,7 +275,7 @@ class Rewriter:
         return loop.items(plain)
 
     @staticmethod
-    def _turned_conflict(loop: Item, tasks: Sequence[Task], place: _Place) -> bool:
+    def _turned_conflict(loop: Item, tasks: Sequence[Task]) -> bool:
         """Whether a thread may depend on another, in the same pass or from one to the next."""
         assert isinstance(loop.op, ops.Loop)
         rotation = loop.op.rotation

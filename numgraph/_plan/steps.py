@@ -205,7 +205,7 @@ class Settings:
     in_one_kernel: bool = False
     #: The fewest and the most points that will run side by side.
     points: tuple[int, int] = (1, 1)
-    #: A shape for each tiled loop that it fits. With `()` no loop is tiled, and with `None` the cost model chooses.
+    #: A shape for each tiled loop that it fits. `()` is for no tiles, and `None` asks the cost model.
     tile: TileShape | tuple[()] | None = None
     #: Whether a loop is tiled exactly if one block or one cluster can hold all of it.
     on_chip: bool = False

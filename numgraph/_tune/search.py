@@ -186,7 +186,9 @@ class Search:
 
         def rank(domain: Domain) -> tuple[int, float]:
             setting, _, nodes = domain.tunable
-            stage = {Setting.STRATEGY: 0, Setting.LAUNCH: 1, Setting.PRIORITY: 3}.get(setting, 2)
+            stage = {Setting.STRATEGY: 0, Setting.TILE: 1, Setting.LAUNCH: 2, Setting.PRIORITY: 4}.get(
+                setting, 3
+            )
             return stage, (-sum(costs.get(n, 0.0) for n in nodes) if nodes else -math.inf)
 
         return sorted(domains, key=rank)

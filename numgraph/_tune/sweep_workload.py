@@ -71,6 +71,7 @@ class SweepWorkload(Workload):
             raise ValueError("the graph writes no named array, so a sweep has no outputs; give one a name=")
         study = self._untuned({})[1]
         self._span = range(min(study.points.size, _MOST_POINTS, max(1, _MOST_BYTES // study.point_bytes)))
+        self.points = len(self._span)
         #: A point for each kind of graph that the timed points do not build.
         self._probes = [point for point in self._graphs({}).values() if point not in self._span]
 

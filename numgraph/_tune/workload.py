@@ -78,6 +78,8 @@ class Workload:
 
     #: The least that a timed run should take.
     least_seconds = 0.01
+    #: How many points a run has.
+    points = 1
 
     def __init__(self, model: Any, space: Space, outputs: Sequence[str] | None, device: Device) -> None:
         self.source, self.space, self.device = model, space, device
@@ -173,18 +175,21 @@ class Workload:
 
     def domains(self, candidate: Configuration, passes: int | None) -> list[Domain]:
         """List the tunables of the graph that the arguments of `candidate` build."""
-        body = self.model(candidate).body
-        if self.device.limits.warp == 1:
-            return domains_of(body, self.space, None)
-        settings = dataclasses.replace(self._settings(candidate), optimize=False)
-        program = lower(self.shortened(candidate, passes).body, settings, self.device.limits)
+        body, limits = self.model(candidate).body, self.device.limits
+        short = self.shortened(candidate, passes).body
+        settings = dataclasses.replace(self._settings(candidate), points=(self.points, self.points))
+        others = lower(short, settings, limits).other_tiles
+        tiles = [Domain(Tunable.of_graph(Setting.TILE), (*map(tuple, others()), ()))] if others else []
+        if limits.warp == 1:
+            return tiles + domains_of(body, self.space, None)
+        program = lower(short, dataclasses.replace(settings, optimize=False), limits)
         calls = {step.launch.code: step for step in program.block.walk() if isinstance(step, Call)}
 
         @functools.cache
         def registers(code: Code) -> int:
             return self.device.registers(calls[code]) if code in calls else 0
 
-        return domains_of(body, self.space, GpuTraits(self.device.limits.priorities[0], registers))
+        return tiles + domains_of(body, self.space, GpuTraits(limits.priorities[0], registers))
 
     def costs(self, candidate: Configuration) -> list[tuple[int, float]]:
         """Estimate the seconds that a run spends in each node, by position."""

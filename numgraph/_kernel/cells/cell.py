@@ -11,7 +11,7 @@ from numgraph._kernel.affine import Box, hull, meet, volume
 from numgraph._kernel.cells.hazards import uniform_values
 from numgraph._kernel.cells.parts import CELL, Field, Part
 from numgraph._kernel.footprints import Analysis, price
-from numgraph._kernel.normal import CHECK, DIVMOD, OPAQUE_ZERO
+from numgraph._kernel.normal import CHECK, DIVMOD, OPAQUE_ZERO, declare_effects
 from numgraph._kernel.specialize import FUNCTION, INDICES
 from numgraph._llvm import flow, model
 from numgraph._llvm.model import Function, Instruction, Module
@@ -91,7 +91,7 @@ def _harmless(each: Instruction) -> bool:
 
 
 def _hoist(function: Function, common: Iterable[str], varying: Sequence[Value]) -> None:
-    """Move arithmetic out of branches. They then become selects, and a patch shares what its cells all compute."""
+    """Move arithmetic out of branches. They become selects, and a patch shares what its cells all compute."""
     (first, *order), uniform, common = flow.in_order(function), uniform_values(function, varying), set(common)
     entry = function.blocks[first]
     ready = {each.name for each in entry} | {each.name for each in function.parameters}
@@ -106,7 +106,7 @@ def _hoist(function: Function, common: Iterable[str], varying: Sequence[Value]) 
 
 
 def cell_function(part: Part, name: str, cells: Box, types: dict[Field, str]) -> Module:
-    """Write the function for the cells of a box. One outside the part's own box leaves its values as they are."""
+    """Write the function for the cells of a box. One outside the part's own box keeps its values."""
     module, own = model.read(part.text), meet(part.box, cells)
     function, signature = module.functions.pop(FUNCTION), signature_of(part, cells)
     assert own is not None
@@ -162,4 +162,6 @@ def cell_function(part: Part, name: str, cells: Box, types: dict[Field, str]) ->
     for passes in (["instruction_combine", "sroa", "aggressive_dce"], ["simplify_cfg"]):
         module = Unit(module).run(passes).model()
         _hoist(module.functions[name], common, varying)
-    return Unit(module).run(["simplify_cfg"]).model()
+    # Once LLVM knows that they are pure, the cells of a patch share a call such as `sin(t)`.
+    declare_effects(module := Unit(module).run(["simplify_cfg"]).model())
+    return module

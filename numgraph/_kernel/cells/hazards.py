@@ -71,7 +71,7 @@ def _implied(
 
 
 def colourings(analysis: Analysis, uniform: Collection[str]) -> dict[str, frozenset[tuple[str, Colouring]]]:
-    """Find the tests such as `(i + j) % 2 == colour` that guard each block, each with a name for its outcome."""
+    """Find the tests such as `(i + j) % 2 == colour` that guard each block, and name their outcomes."""
     function, definitions = analysis.function, analysis.flow.definitions
 
     def colouring(test: Instruction, truth: bool, label: str) -> Colouring | None:

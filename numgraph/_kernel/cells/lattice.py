@@ -37,7 +37,7 @@ def within(inner: Box, outer: Box) -> bool:
 
 
 def around(box: Box, core: Box) -> Iterator[tuple[int, Box]]:
-    """Cut what is left of a box without its core into slabs. Yield each, with the axis that it lies across."""
+    """Cut what is left of a box without its core into slabs. Yield each, with the axis across it."""
     for axis, ((low, high), (first, last)) in enumerate(zip(box, core)):
         for part in ((low, first - 1), (last + 1, high)):
             if part[0] <= part[1]:
@@ -72,7 +72,7 @@ class Geometry(NamedTuple):
         return (cell, offset - self.offset(cell)) if aligned and left + size <= self.itemsize else None
 
     def target(self, access: Access, start: int) -> tuple[Dim3, int] | None:
-        """Return the one distance from each cell of an access's box to the cell it touches, and the component.
+        """Return the one distance from each cell of an access's box to the one it touches, and the component.
 
         The access counts its bytes from `start`.
         """

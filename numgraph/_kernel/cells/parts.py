@@ -105,7 +105,7 @@ class Part(NamedTuple):
     surely: Box
     #: Whether the core has less to do than the rest.
     has_edges: bool
-    #: Estimates for a cell of the core, and for what all cells have in common: instructions, and float64 ones.
+    #: Estimates for a cell of the core, and for what all cells share: instructions, and float64 ones.
     work: tuple[int, int]
     common: tuple[int, int]
 
@@ -121,6 +121,10 @@ class _Piece(NamedTuple):
     box: Box
     analysis: Analysis
     found: Sequence[tuple[_Use, tuple[Dim3, int] | None]]
+
+
+def _inset(box: Box, margin: int) -> Box:
+    return box_of((min(a + margin, (a + b) // 2), max(b - margin, (a + b) // 2)) for a, b in box)
 
 
 class _Kernel:
@@ -142,8 +146,7 @@ class _Kernel:
     def pieces(self, box: Box) -> Iterator[_Piece]:
         """Cut a box into pieces in which every distance is fixed. The core comes first."""
         for margin in _MARGINS:
-            core = box_of((min(a + margin, (a + b) // 2), max(b - margin, (a + b) // 2)) for a, b in box)
-            analysis, uses = self.uses(core)
+            analysis, uses = self.uses(core := _inset(box, margin))
             found = [(use, use.view.geometry.target(use.access, use.view.start)) for use in uses]
             loose = [use for use, target in found if use.view.changes and target is None]
             if not loose or volume(core) == 1:
@@ -283,7 +286,7 @@ class _Study:
         ends = [fields for label, fields in done.items() if not flow.successors(self.function.blocks[label])]
         return frozenset.intersection(*ends)
 
-    def _work(self, analysis: Analysis) -> list[tuple[int, int]]:
+    def _work(self, analysis: Analysis) -> tuple[tuple[int, int], tuple[int, int]]:
         """Count what a cell computes and what all cells share, once the distances are compiled in."""
         taken = {use.operation for uses in self.uses.values() for use in uses}
         reached = [each for label in analysis.boxes for each in self.function.blocks[label]]
@@ -292,13 +295,12 @@ class _Study:
         roots += (self.function.blocks[b][-1].operands[0].name for b in forks if forks.count(b) > 1)
         definitions = {each.name: each for each in reached if each.name and each not in taken}
         live = [definitions[name] for name in flow.sources(roots, definitions)]
-        groups = (
-            [each for each in live if (each.name in self.uniform) == shared] for shared in (False, True)
-        )
-        return [
-            (sum(map(price, group)), sum(price(each) for each in group if each.type == "double"))
-            for group in groups
-        ]
+
+        def count(shared: bool) -> tuple[int, int]:
+            group = [each for each in live if (each.name in self.uniform) == shared]
+            return sum(map(price, group)), sum(price(each) for each in group if each.type == "double")
+
+        return count(False), count(True)
 
     def part(self) -> Part | None:
         boxes = [*(reach.box for reach in self.uses if reach.written), *(box for _, box in self.doubts)]
@@ -306,11 +308,11 @@ class _Study:
             return None
         box = hull(boxes)
         core = meet(self.pieces[0].box, box) or box
-        whole, inner = (Analysis(self.function, (1, 1, 1), each) for each in (box, core))
+        whole, inner, middle = (Analysis(self.function, (1, 1, 1), b) for b in (box, core, _inset(core, 2)))
         reaches = [reach._replace(box=part) for reach in self.uses if (part := meet(reach.box, box))]
         choices = {(reach.pointer, reach.field, reach.near) for reach in reaches}
         everywhere, in_core = self._overwritten(whole), self._overwritten(inner)
-        work, common = self._work(inner)
+        has_edges = len(choices) > len({r.pointer for r in reaches}) or self._work(whole) > self._work(inner)
         kept, module = {check for check, _ in self.doubts}, model.read(str(self.kernel.module))
         pairs = zip(self.function.instructions(), module.functions[FUNCTION].instructions())
         module.rewrite({copy: () for each, copy in pairs if each.callee == CHECK and each not in kept}.get)
@@ -321,9 +323,8 @@ class _Study:
             tuple(reaches),
             tuple(sorted(in_core)),
             box if everywhere == in_core else core,
-            len(choices) > len({reach.pointer for reach in reaches}) or self._work(whole)[0] > work,
-            work,
-            common,
+            has_edges,
+            *self._work(middle),
         )
 
 

@@ -97,8 +97,8 @@ def is_sparse(part: Part, size: Dim3) -> bool:
 class Patch(Rewritten):
     """Its slots are the kernel's, the patch's values of each field, and then the planes.
 
-    The thread's `tid` is its place in the block, `ctaid` is its first cell, and `nctaid.x` is the block's place
-    in the cluster.
+    The thread's `tid` is its place in the block, `ctaid` is its first cell, and `nctaid.x` is the block's
+    place in the cluster.
     """
 
     parts: tuple[Part, ...]
@@ -212,7 +212,7 @@ class _Writer:
         tile.wait(f)
 
     def _inputs(self, inputs: Sequence[tuple[Field, Dim3]]) -> Iterator[tuple[Dim3, list[Value]]]:
-        """Yield each position with its values from before this part. Each value is loaded when first needed."""
+        """Yield each position with its values from before this part. Each is loaded when first needed."""
         f, tile = self.f, self.tile
         fields = dict.fromkeys(field for field, _ in inputs)
         values = {

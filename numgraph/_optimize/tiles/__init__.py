@@ -1,1 +1,1 @@
-"""Time tiles: a block loads a part of the lattice, and takes several passes of a loop while it is on the chip."""
+"""Time tiles: a block loads a part of the lattice, and takes several passes of a loop on the chip."""

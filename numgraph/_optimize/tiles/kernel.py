@@ -1,4 +1,4 @@
-"""Writes the kernel of a tiled loop: load the tile, take some turns, and store the cells that are still right."""
+"""Writes the kernel of a tiled loop: load the tile, take some turns, and store the cells that are right."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _TRUE = Value("i1", "true")
 
 
 class _Stages:
-    """Turns the stages into launches of patches, whose arrays are a thread's registers and a block's planes."""
+    """Turns the stages into launches of patches, on a thread's registers and a block's planes."""
 
     def __init__(self, stencil: Stencil, tiling: Tiling) -> None:
         self.stencil, self.tiling, count = stencil, tiling, math.prod(tiling.tile.cells)
@@ -52,10 +52,9 @@ class _Stages:
         own = [*(self.registers[stage.field(field)] for field, _ in fields), planes]
         slots += (Slot("i8*", Part.ADDRESS, len(task.launch.arguments) + n) for n in range(len(own)))
         arguments = (*task.launch.arguments, *(ops.Argument("a tile", ops.Role.RECORD, a, True) for a in own))
-        details = parts, fields, tiling.tile, interior, waits_first
         patch = Patch(
             name=code.name,
-            symbol="ng_" + cache.key_of(repr(details))[:24],
+            symbol="ng_" + cache.key_of(repr((parts, fields, tiling.tile, interior, waits_first)))[:24],
             slots=tuple(slots),
             options=code.options,
             original=(),
@@ -63,7 +62,11 @@ class _Stages:
             links=code.links,
             line=code.line,
             block=task.launch.config.block,
-            **dict(zip(("parts", "fields", "tile", "interior", "waits_first"), details)),  # type: ignore[arg-type]
+            parts=parts,
+            fields=fields,
+            tile=tiling.tile,
+            interior=interior,
+            waits_first=waits_first,
         )
         return task.item._replace(op=ops.Launch(patch, LaunchConfig(1, 1), arguments, ops.Given()))
 
@@ -153,7 +156,7 @@ class _Writer(writer.Writer):
     def _each(
         self, fields: Sequence[Field], side: str, interior: Box | None
     ) -> Iterator[tuple[Field, Value, Value]]:
-        """Yield each value of the patch that is to move, with its place in a register and in device memory."""
+        """Yield each value of the patch that is to move, with its place in a register and in memory."""
         f, stencil, tile = self.f, self.stencil, self.tile
         loading, known = side == "source", known_cells(tile, interior)
         wrapped = tile if loading and not interior else tile._replace(periodic=(False,) * 3)
@@ -168,8 +171,8 @@ class _Writer(writer.Writer):
         ):
             cell = [axis[at] for axis, at in zip(along, position)]
             wanted = self._inside(cell, box, known)
-            for axis, at in zip(owned, position):
-                wanted = f.op("and", wanted, axis[at])
+            for truths, at in zip(owned, position):
+                wanted = f.op("and", wanted, truths[at])
             if dead:
                 wanted = f.op("and", wanted, f.op("xor", self._inside(cell, dead, known), 1))
             with f.when(wanted):
@@ -225,7 +228,7 @@ class _Writer(writer.Writer):
 
 
 class TiledKernel:
-    """`reads` has the elements that each pass of a turn reads. Their indices and the tasks' count by `counter`."""
+    """`reads` has the elements that each pass of a turn reads. All indices count by `counter`."""
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from numgraph._graph.arrays import overlap
 from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in
 from numgraph._graph.expr import Origin, Term
 from numgraph._optimize import chunks, cost, elementwise
-from numgraph._optimize.chunks import Chunker, Number, Period, as_term, least, most
+from numgraph._optimize.chunks import Chunker, Number, as_term, least, most
 from numgraph._optimize.tasks import Task
 from numgraph._optimize.tiles import shapes
 from numgraph._optimize.tiles.kernel import TiledKernel
@@ -24,6 +25,8 @@ from numgraph._plan.steps import Settings
 
 #: These bound the time to compile, and the kernel's parameters.
 _MOST_STAGES, _MOST_SLOTS = 48, 400
+#: Either estimate may be a fifth out, so tiles must promise to take at most this share of the time.
+_WORTH_IT = 0.75
 #: So many tilings are worth a tuner's time.
 _ALTERNATIVES = 12
 
@@ -54,12 +57,12 @@ def _tasks(items: Iterable[Item], context: Context) -> Iterator[Task]:
 
 
 def _choose(load: Load, settings: Settings, limits: Limits) -> tuple[Tiling, float]:
-    """Return the tiling, and the time of a turn on a GPU. The CPU tiles where a GPU would, in its own shapes."""
+    """Return the tiling, and the time of a turn on a GPU. The CPU tiles where a GPU would."""
     gpu, (fewest, many) = dataclasses.replace(limits, warp=32), settings.points
-    if settings.tile and (given := shapes.tiling_with(load, settings.tile, limits, many)):
-        if given.whole or not settings.on_chip:
-            return given, 0
-    bar = (1 - cost.WORTH_IT) * shapes.untiled_seconds(load, gpu, fewest)
+    given = settings.tile and shapes.tiling_with(load, settings.tile, limits, many)
+    if given and (given.whole or not settings.on_chip):
+        return given, 0
+    bar = _WORTH_IT * shapes.untiled_seconds(load, gpu, fewest)
 
     def serves(tiling: Tiling) -> bool:
         if settings.on_chip:
@@ -88,7 +91,7 @@ class TiledLoop:
         if op.count is not None and any(map(may_fault, op.exprs())):
             raise NoStencil("it has `count`, and its bounds may fault")
         branches = (item for item in items if op.step.data == 1 and context.free(item))
-        periods = {id(item): period for item in branches if (period := chunks.period_of(item, op.index))}
+        periods = {id(item): found for item in branches if (found := chunks.period_of(item, op.index))}
         self.between = chunks.common_period([*periods.values()]) if periods else None
         work = [item for item in items if id(item) not in periods and not isinstance(item.op, ops.Read)]
         self.tasks = list(_tasks(work, context))
@@ -114,7 +117,9 @@ class TiledLoop:
         )
         if not any(self.stencil.reach):
             raise NoStencil("no cell reads another")
-        self.trailing = max(self.stencil.revival, self.between is not None)
+        # The last passes write again what tiles do not store, and must be through before a branch looks.
+        early = any(id(item) in periods for item in itertools.takewhile(lambda i: i is not work[-1], items))
+        self.trailing = max(self.stencil.revival + early, bool(periods))
         turns = (min(length, self.between.length if self.between else length) - self.trailing) // period
         if turns * period < chunks.LEAST_PASSES:
             raise NoStencil("a launch could take only a few passes")
@@ -215,7 +220,7 @@ class TiledLoop:
 
         count = (-(-most(passes - head, 0) // length) + 2) * least(passes, 1)
         loop = cut.repeat(0, count, stretch, ops.Chunks)
-        return [*cut.counted(0), loop._replace(op=loop.op.replace(until=self.op.until))]  # type: ignore[attr-defined]
+        return [*cut.counted(0), loop._replace(op=loop.op.replace(until=self.op.until))]
 
     def _stretch(self, first: Number, length: Number) -> list[Item]:
         period, cut = self.stencil.period, self.cut
@@ -226,7 +231,7 @@ class TiledLoop:
         rest = cut.repeat(
             0, left, lambda n: cut.at_pass(self.loop.bodies[0].items, first_plain + n), ops.Chunks
         )
-        rest = rest._replace(op=rest.op.replace(rotating=self.op.rotating, cycles=self.op.cycles))  # type: ignore[attr-defined]
+        rest = rest._replace(op=rest.op.replace(rotating=self.op.rotating, cycles=self.op.cycles))
         return [*self._turns(first, turns), self._plain(rest, as_term(first_plain).origins)]
 
     def _turns(self, first: Number, turns: Number) -> Iterator[Item]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from numgraph._config import MAX_BLOCK, MAX_GRID, MAX_THREADS, Dim3, TileShape
-from numgraph._kernel.affine import volume
+from numgraph._kernel.affine import hull, volume
 from numgraph._kernel.cells.cell import Input
 from numgraph._kernel.cells.lattice import three
 from numgraph._kernel.cells.patch import Tile, inputs_of, is_sparse, planes_of
@@ -28,8 +28,10 @@ _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 128)
 _MOST_CELLS, _MOST_CELLS_ON_THE_CPU, _MOST_INSTRUCTIONS = 32, 8, 6000
 #: Of one multiprocessor.
 _REGISTERS, _MOST_REGISTERS, _MOST_BLOCKS = 2**16, 255, 16
-#: Cycles: from a value's store in shared memory to its use, the same across a cluster, and a launch's first load.
-_EXCHANGE, _CLUSTER_EXCHANGE, _FIRST_LOAD = 90, 700, 1500
+#: Cycles, fitted to the times of 500 tilings on an H200. A barrier takes some to issue, and some to pass.
+_BARRIER, _CLUSTER_BARRIER = (0, 15), (35, 650)
+#: Likewise for a byte that each thread moves in shared memory, and for an access to device memory.
+_SHARED_BYTE, _ACCESS = 0.55, 15
 #: Operations of a core in a second, and what it spends on a thread's wait at a barrier.
 _CPU_OPERATIONS, _CPU_WAIT = 1e9, 30
 
@@ -70,7 +72,9 @@ def load_of(stencil: Stencil, turns: int) -> Load:
         dense = [part for part in stage.parts if not is_sparse(part, stencil.size)]
         reaches = {(r.field, r.written) for part in dense for r in part.reaches}
         choices = {(r.pointer, r.field, r.near) for part in dense for r in part.reaches}
-        guards = sum(len(part.overwrites) + 1 for part in dense if volume(part.box) < math.prod(stencil.size))
+        stores = [r for part in dense for r in part.reaches if r.written]
+        boxes = {r.field: hull(other.box for other in stores if other.field == r.field) for r in stores}
+        guards = sum(1 + w.size // 4 for w, box in boxes.items() if volume(box) < math.prod(stencil.size))
         steps.append(
             Step(
                 tuple(sorted(inputs_of(dense or stage.parts, tile, None))),
@@ -117,7 +121,7 @@ class Tiling(NamedTuple):
     @property
     def whole(self) -> bool:
         """Whether one block, or one cluster, holds the whole lattice. It then needs no halo and no copy."""
-        return self.grid == self.tile.cluster
+        return self.grid == self.tile.cluster and not any(self.tile.periodic)
 
     @property
     def shared_memory(self) -> int:
@@ -189,30 +193,53 @@ def fitted(load: Load, shape: TileShape, limits: Limits, planes: int) -> Tiling 
 
 
 class _Patch:
-    """What follows from the cells of a patch alone."""
+    """What follows from the cells of a patch alone. Times are in cycles."""
 
     def __init__(self, load: Load, cells: Dim3, limits: Limits) -> None:
         self.load, self.limits, self.count = load, limits, math.prod(cells)
         exchanges = [_exchange(step.inputs, cells) for step in load.steps]
         dense = [(step, each) for step, each in zip(load.steps, exchanges) if step.moved]
         self.planes, self.waits = max(each.planes for each in exchanges), sum(e.planes > 0 for e in exchanges)
-        self.instructions = sum(self.count * s.work[0] + s.common[0] + e.accesses for s, e in dense)
-        self.instructions += 6 * len(load.steps)
+        self.instructions = sum(self.count * s.work[0] + s.common[0] + e.accesses // 2 for s, e in dense)
+        self.instructions += 4 * len(load.steps)
         self.edges = self.count * sum(step.edges for step in load.steps)
         self.doubles = sum(self.count * step.work[1] + step.common[1] for step, _ in dense)
         self.moved = sum(each.moved for _, each in dense)
         #: The longest chain of instructions is taken to be a third of those of a cell.
-        self.chain = sum(
-            (step.work[0] + step.common[0]) * (8 if step.work[1] else 4) / 3 for step, _ in dense
-        )
+        self.chain = sum((s.work[0] + s.common[0]) * (8 if s.work[1] else 4) / 3 for s, _ in dense)
+        self.itemsize = max(field.size for step in load.steps for field, _ in step.inputs)
         widest = max(sum(max(field.size, 4) for field, _ in step.inputs) for step in load.steps)
-        self.registers = (self.count * load.held + widest) // 4 + 16
+        # The compiler interleaves the arithmetic of up to eight cells.
+        temporaries = max(sum(step.work) for step in load.steps) * (min(self.count, 8) - 1) // 15
+        self.registers = (self.count * load.held + widest) // 4 + temporaries + 11
+
+    def _turn(self, tiling: Tiling, edgy: bool) -> tuple[float, float]:
+        """Return how long a warp keeps its scheduler busy in a turn, and how long it waits."""
+        rates, shape = self.limits.rates, tiling.shape
+        waits = self.waits * 2 if shape.single else self.waits + self.waits % 2
+        issued, waited = _CLUSTER_BARRIER if shape.cluster > 1 else _BARRIER
+        issued = self.instructions + self.edges * edgy + waits * issued
+        busy = max(issued, self.doubles * rates.lanes / rates.float64_lanes) + _SHARED_BYTE * self.moved
+        return busy, waits * waited + self.chain
+
+    def _transfer(self, tiling: Tiling, points: int) -> float:
+        """Return the time to load and store one block's tile."""
+        load, rates, shape = self.load, self.limits.rates, tiling.shape
+        threads, owned = math.prod(shape.threads), math.prod(tiling.strides)
+        # A patch that is wide along x spreads a warp's access over more lines. Stores pay for each.
+        lines = shape.cells[0] * self.itemsize / 4 + 32 / min(shape.threads[0], 32)
+        stored = load.stored * min(owned / threads, self.count) / self.itemsize * lines * 128
+        accesses = self.count * (load.loaded + load.stored) / self.itemsize
+        cycles = -(-threads // 32) * (accesses * _ACCESS * 32 / rates.lanes + stored / rates.cache_bytes)
+        if math.prod(load.size) * points * (load.loaded + load.stored) <= rates.cached_bytes:
+            return cycles
+        streamed = (load.loaded + load.stored) * owned * (1 + 32 / (tiling.strides[0] * self.itemsize))
+        return max(cycles, streamed * rates.processors * rates.clock / rates.memory_speed)
 
     def timed(self, tiling: Tiling, points: int) -> Tiling | None:
         load, limits, rates, shape = self.load, self.limits, self.limits.rates, tiling.shape
-        warps = -(-math.prod(shape.threads) // 32)
+        warps, registers = -(-math.prod(shape.threads) // 32), -(-self.registers // 8) * 8
         blocks = -(-math.prod(tiling.grid) * points // rates.processors)
-        registers = -(-self.registers // 8) * 8
         held = min(
             _REGISTERS // 4 // (32 * registers) * 4 // warps,
             rates.threads // (32 * warps),
@@ -223,28 +250,13 @@ class _Patch:
         if not held or registers > _MOST_REGISTERS:
             return None
         turns = load.turns if tiling.whole else min(shape.depth, load.turns)
-        issued = self.instructions + self.edges * (
-            not tiling.has_interior(load.has_interior) or blocks <= held
-        )
-        busy = warps * 32 * max(issued / rates.lanes, self.doubles / rates.float64_lanes, self.moved / 128)
-        waits = self.waits * 2 if shape.single else self.waits + self.waits % 2
-        idle = waits * (_CLUSTER_EXCHANGE if shape.cluster > 1 else _EXCHANGE) + self.chain
-        cells = self.count * math.prod(shape.threads)
-        # A patch that is wide along x spreads the accesses of a warp over more sectors.
-        moving = cells * (
-            load.loaded + load.stored * math.prod(tiling.strides) / cells * shape.cells[0] ** 0.5
-        )
-        moving /= rates.cache_bytes
-        owned = math.prod(load.size) * points
-        if owned * (load.loaded + load.stored) > rates.cached_bytes:
-            streamed = (load.loaded + load.stored) * math.prod(tiling.strides) * rates.processors
-            moving = max(moving, streamed * rates.clock / rates.memory_speed)
-        busy_in_all, alone = turns * busy, turns * (busy + idle) + moving + _FIRST_LOAD
+        busy, idle = self._turn(tiling, not tiling.has_interior(load.has_interior) or blocks <= held)
+        transfer = self._transfer(tiling, points)
 
         def together(count: int) -> float:
-            """Blocks on one multiprocessor hide a part of one another's waits."""
-            bound = count * max(busy_in_all, moving)
-            return count and bound + (alone - bound / count) / count**0.5
+            """Blocks on one multiprocessor hide a part of one another's waits and transfers."""
+            less, more = sorted((-(-count * warps * 32 // rates.lanes) * turns * busy, count * transfer))
+            return count and more + less / count**0.75 + turns * idle / count**0.5
 
         cycles = blocks // held * together(held) + together(blocks % held)
         return tiling._replace(occupancy=held, seconds=(rates.launch + cycles / rates.clock) / turns)
@@ -257,7 +269,7 @@ class _Patch:
 
 
 def untiled_seconds(load: Load, limits: Limits, points: int) -> float:
-    """Estimate a turn as launches of their own. They are taken to be fused, and laid out, as well as can be."""
+    """Estimate a turn as launches of their own. They are taken to be well fused and laid out."""
     rates, cells = limits.rates, math.prod(load.size) * points
     cached = points > 1 and math.prod(load.size) * load.held < rates.cached_bytes
     speed = (

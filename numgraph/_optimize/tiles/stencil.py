@@ -84,7 +84,7 @@ class Stencil:
         for a, b in itertools.pairwise(sorted(self.types)):
             if a.array == b.array and a.component + a.size > b.component:
                 raise NoStencil(f"{self.arrays[a.array]} is used through types of different sizes")
-        #: The cells of each field that a turn overwrites before it reads them, and the passes that this takes.
+        #: The cells of each field that a turn overwrites before it reads them, and the passes this takes.
         self.dead, self.revival = self._dead()
 
     def _gather(self, tasks: Sequence[Task]) -> set[int]:
@@ -216,7 +216,8 @@ class Stencil:
                 for field, near, (low, high), written in sorted(part, key=lambda reach: reach[3]):
                     span = slice(place[low], place[high + 1])
                     target = (history[field] if written else needed)[:, span]
-                    there = history[field].take(cells[span] + near, 1, mode="wrap") + [[-near], [near]]
+                    there = history[field].take(cells[span] + near, 1, mode="wrap")
+                    there += [[-near], [near]]
                     np.maximum(target, needed[:, span] if written else there, out=target)
             low, high = np.max([history[field].max(1) for field in self.written], 0).tolist()
             yield low, high
