@@ -101,8 +101,8 @@ def test_kernels_fuse_exactly_when_each_thread_keeps_to_its_own(index):
         names = {"n": N, "b": b, "table": table_, "width": 13, "itself": int}
         expected += [b[eval(index, names | {"i": i})] for i in range(N)]
     np.testing.assert_array_equal(found, expected)
-    assert list(table.how) == ["fused" if index in OWN else "alone"] * 2
-    assert (index in OWN) != ("not fused with 'square' (at " + __file__ in table.notes[1])
+    assert [how == "fused" for how in table.how] == [index in OWN] * 2
+    assert (table.how[1] == "alone") == ("not fused with 'square' (at " + __file__ in table.notes[1])
 
 
 def test_a_grid_stride_loop_runs_inside_its_kernel(device):

@@ -134,8 +134,9 @@ class _Writer(writer.Writer):
         self.threads = [
             self.real | {f"ctaid.{a}": first for a, first in zip("xyz", self.origin)} | {"nctaid.x": rank}
         ]
-        calls = self.region.outline.program.block.steps
-        assert all(isinstance(step, Call) for step in calls)
+        steps = self.region.outline.program.block.steps
+        calls = [step for step in steps if isinstance(step, Call)]
+        assert len(calls) == len(steps)
         if self.interior:
             widths = (cells * threads - 1 for cells, threads in zip(tile.cells, tile.threads))
             corners = tuple((low, high - width) for (low, high), width in zip(self.interior, widths))

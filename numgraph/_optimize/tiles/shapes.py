@@ -16,9 +16,14 @@ from numgraph._kernel.cells.patch import Tile, inputs_of, is_sparse, planes_of
 from numgraph._optimize.tiles.stencil import Stencil, fields_of
 from numgraph._plan.limits import Limits
 
+_Choices = dict[int, list[tuple[int, ...]]]
 #: Along each axis, by the rank of the lattice: the cells of a patch, and the threads of a block.
-_CELLS = {1: [(1, 2, 4, 8, 16)], 2: [(1, 2, 4), (1, 2, 4, 8, 12, 16)], 3: [(1, 2), (1, 2, 4), (1, 2, 4, 8)]}
-_THREADS = {
+_CELLS: _Choices = {
+    1: [(1, 2, 4, 8, 16)],
+    2: [(1, 2, 4), (1, 2, 4, 8, 12, 16)],
+    3: [(1, 2), (1, 2, 4), (1, 2, 4, 8)],
+}
+_THREADS: _Choices = {
     1: [(64, 128, 256, 512)],
     2: [(16, 32, 64, 128), (4, 6, 8, 12, 16, 24, 32)],
     3: [(16, 32), (4, 8, 16), (1, 2, 4, 8)],
@@ -169,10 +174,10 @@ def fitted(load: Load, shape: TileShape, limits: Limits, planes: int) -> Tiling 
         axes.append(
             (-(-(size if periodic else size - low - high) // stride), stride, low, high, periodic, False)
         )
-    grid, strides, lows, highs, periodic, closed = zip(*axes)
+    grid, strides, lows, highs, wraps, closed = zip(*axes)
     away = [-(-reach // cells) for reach, cells in zip(load.reach, shape.cells)]
     ghosts = three(n * (blocks > 1) for n, blocks in zip(away, cluster))
-    tile = Tile(load.size, shape.cells, shape.threads, periodic, closed, cluster, ghosts)
+    tile = Tile(load.size, shape.cells, shape.threads, wraps, closed, cluster, ghosts)
     padding = 8 * sum(n * stride for n, stride in zip(away, tile.strides))
     found = Tiling(shape, tile, grid, strides, (lows, highs), padding, -(-planes * tile.slots // 8) * 8)
     fits = (
