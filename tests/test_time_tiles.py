@@ -59,7 +59,7 @@ def test_edges_equal_numpy_after_any_number_of_steps(device, mode):
     up, right = spelling.format(i="i - 2", n="n"), spelling.format(i="j + 1", n="m")
     graph = swapping(kernel_of(f"out[i, j] = (u[{up}, j] + 3 * u[i, {right}] + t) % 1009"))
     with any_tiles(3), graph.instantiate(device) as sim:
-        assert sim.explain().how[0] == "tiled"
+        assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
         for steps in [*range(16), 41]:
             u, out = first(), first(seed=1)
             for t in range(steps):
@@ -105,11 +105,18 @@ SPELLINGS = {
     "a short loop": ["out[i, j] = 0", "for k in range(-1, 2):", "    out[i, j] += u[(i + k) % n, j] % 100"],
     "a row": ["row = u[i]", "out[i, j] = row[j - 1] + 1"],
     "a test of the state": ["if u[i, j] % 2:", "    out[i, j] = u[i - 1, j] + 1"],
+    "walls by elif": [
+        "if i == 0: out[0, j] = u[1, j]",
+        "elif i == n - 1: out[n - 1, j] = 0",
+        "else: out[i, j] = (u[i - 1, j] + u[i + 1, j]) % 1009",
+    ],
+    "a saturating difference": ["out[i, j] = u[i, j - 1 if j else 0] + 1"],
     "a quotient": ["out[i, j] = 1 + 9999 // (u[i - 1, j] % 50 + 1)"],
 }
 OBSTACLES = {
     "not at a fixed distance": ["out[i, j] = u[u[i, j] % n, j]"],
     "fixed distance from the cell that it writes": ["out[i, j] = u[i, (j + 15) % m]"],
+    "too far across the edges": ["out[i, j] = u[(i + 6) % n, (j + 6) % m]"],
     "atomically": ["cuda.atomic.add(out, (i, j), u[i - 1, j] % 10)"],
     "cannot be unrolled": ["out[i, j] = 1", "while out[i, j] < u[i - 1, j] % 50:", "    out[i, j] *= 2"],
 }
@@ -155,7 +162,7 @@ def test_a_fault_in_a_source_is_still_reported(device):
             relax[LAUNCH](u, t % 2)
             u[9, 9] = 100 // (t - 11)
     with any_tiles(0), g.instantiate(device) as sim, pytest.raises(ZeroDivisionError):
-        assert sim.explain().how[0] == "tiled"
+        assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
         sim.run()
 
 
@@ -172,6 +179,73 @@ def burgers(u, out):
     i = cuda.grid(1)
     if i < u.size:
         out[i] = u[i] - float32(0.1) * (u[i] ** 2 - u[i - 1] ** 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_statements_about_single_cells_are_tiled(device, dtype):
+    def simulate(u, out, pulse, step, passes):
+        for t in passes:
+            step(u, out)
+            u, out = out, u
+            u[0] = u[1]
+            u[-1] = 2 * u[-2] - u[-3] / 3
+            u[40] += pulse[t]
+        return u
+
+    def shift(u, out):
+        out[1:-1] = u[:-2]
+
+    data = np.random.default_rng(0).random((3, 90))
+    data = *data[:2].astype(dtype), data[2]
+    with ng.Graph() as g:
+        kernel = kernel_from(["def step(u, out):", " i = cuda.grid(1)", " if 0 < i < 89: out[i] = u[i - 1]"])
+        g.bind(simulate(*map(g.array, data), kernel[3, 32], g.loop(30)), name="u")
+    with any_tiles(2), g.instantiate(device) as sim:
+        sim.run()
+        assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
+        assert_array_equal(sim.read("u"), simulate(*map(np.copy, data), shift, range(30)))
+
+
+def test_a_flat_array_with_no_read_of_the_centre_is_a_lattice():
+    lines = ["def step(u, out):", " k = cuda.grid(1)", " if 0 < k // 34 < 20 and 0 < k % 34 < 33:"]
+    kernel = kernel_from([*lines, "  out[k] = (u[k - 1] + u[k + 1] + u[k - 34] + u[k + 34]) % 1009"])
+    u = first()
+    with ng.Graph() as g:
+        a, b = g.array(u.ravel(), name="u"), g.array(u.ravel())
+        for t in g.loop(12):
+            kernel[6, 128](a, b)
+            a, b = b, a
+    for t in range(12):
+        u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) % 1009
+    with any_tiles(0), g.instantiate("cpu") as sim:
+        sim.run()
+        assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
+        assert_array_equal(sim.read("u"), u.ravel())
+
+
+@pytest.mark.parametrize("branch_first", [False, True])
+def test_a_look_at_the_second_buffer_before_a_pass_sees_the_last_one(branch_first):
+    kernel = kernel_of("out[i, j] = (u[i - 1, j] + u[i, j]) % 1009")
+    with ng.Graph() as g:
+        u, out, seen = g.array(first()), g.array(first()), g.zeros(4, np.int64, "seen")
+
+        def look(t, value=None):
+            with g.when((t % 10 == 0) & (t > 0)):
+                seen[t // 10] = out[5, 5] if value is None else value
+
+        for t in g.loop(35):
+            early = look(t) if branch_first else out[5, 5]
+            kernel[LAUNCH](u, out, t)
+            kernel[LAUNCH](out, u, t)
+            if not branch_first:
+                look(t, early)
+    states = [first()]
+    for _ in range(60):
+        states.append((np.roll(states[-1], 1, 0) + states[-1]) % 1009)
+    with any_tiles(0), g.instantiate("cpu") as sim:
+        sim.run()
+        assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
+        assert list(sim.read("seen")) == [0, *(state[5, 5] for state in states[19::20])]
 
 
 def line(n, steps):
@@ -228,7 +302,9 @@ def test_the_tuner_tries_tiles_and_a_saved_one_applies(device, tmp_path):
     with graph.instantiate(device, optimize=False) as sim:
         sim.run()
         expected = sim.read("u")
+    # The first tile is longer than the ring, and still needs its halo.
     for value, words in (
+        ([[4, 1, 1], [800, 1, 1], 2, 1, False], "3200 cells with a halo of 4"),
         ([[3, 1, 1], [50, 1, 1], 2, 1, False], "150 cells with a halo of 4"),
         ([], "compiled"),
     ):

@@ -80,6 +80,8 @@ class Values:
         self.function, self.box = function, box
         self.ranges: dict[str, Range] = dict(zip(AXES, box))
         self._known: dict[str, Form] = {}
+        #: The dividend and the divisor of each atom that is a quotient.
+        self._quotients: dict[str, tuple[Form, int]] = {}
         self._depth = 0
 
     def atom(self, name: str, low: int, high: int) -> Form:
@@ -130,6 +132,7 @@ class Values:
         if (more := rest.low // by) == rest.high // by:
             return self.sum((1, rows), (more, number(1))), self.sum((1, rest), (-by * more, number(1)))
         name = f"{sorted(x.terms.items())}{x.constant:+}//{by}"
+        self._quotients[name] = x, by
         quotient = self.atom(name, *self.ranges.get(name, (x.low // by, x.high // by)))
         rest = self.sum((1, x), (-by, quotient))
         return quotient, rest._replace(low=max(rest.low, 0), high=min(rest.high, by - 1))
@@ -269,6 +272,10 @@ class Values:
             parts.append(part and self.where(arm, truth, part, depth - 1))
         return hull(filter(None, parts)) if any(parts) else None
 
+    def equal(self, a: Value, b: Value, truth: bool, box: Box) -> Box | None:
+        """Return the part of `box` in which two integers may be equal, or may differ."""
+        return box if a.type == "i1" else self._compared("eq", truth, self.exact(a), self.exact(b), box)
+
     def _compared(self, predicate: str, truth: bool, a: Form, b: Form, box: Box) -> Box | None:
         test = predicate[-2:] if truth else _NEGATED[predicate[-2:]]
         if predicate[0] == "u" and min(a.low, b.low) < 0:
@@ -295,9 +302,14 @@ class Values:
         room = limit - form.constant - sum(least.values())
         if room < 0:
             return None
-        for axis in AXES:
-            (low, high), factor = ranges[axis], form.terms.get(axis, 0)
-            if factor:
-                width = min(high - low, room // abs(factor))
-                ranges[axis] = (low, low + width) if factor > 0 else (high - width, high)
-        return ranges["x"], ranges["y"], ranges["z"]
+        for atom, factor in form.terms.items():
+            low, high = ranges[atom]
+            width = min(high - low, room // abs(factor))
+            ranges[atom] = (low, low + width) if factor > 0 else (high - width, high)
+        found: Box | None = ranges["x"], ranges["y"], ranges["z"]
+        # A bound on a row's number is one on the flat index.
+        for atom in (a for a in form.terms if a in self._quotients and ranges[a] != self.ranges[a]):
+            (x, by), (low, high) = self._quotients[atom], ranges[atom]
+            found = found and self._at_most(x, (high + 1) * by - 1, found)
+            found = found and self._at_most(self.sum((-1, x)), -low * by, found)
+        return found

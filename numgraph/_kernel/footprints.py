@@ -130,6 +130,18 @@ class Analysis:
             for target, truth in zip(last.operands[1:], (True, False)):
                 if part := self.values(box).where(last.operands[0], truth, box):
                     yield target.name, part
+        elif last.opcode == "switch":
+            values, (tested, default, *cases) = self.values(box), last.operands
+            rest: Box | None = box
+            for case, target in zip(cases[::2], cases[1::2]):
+                if part := values.equal(tested, case, True, box):
+                    yield target.name, part
+            # Each case can shave an end off the box, so they are tried upwards and then downwards.
+            ordered = sorted(cases[::2], key=lambda case: flow.literal(case) or 0)
+            for case in (*ordered, *ordered[::-1]):
+                rest = rest and values.equal(tested, case, False, rest)
+            if rest:
+                yield default.name, rest
         else:
             yield from ((target, box) for target in flow.successors(self.function.blocks[label]))
 

@@ -14,6 +14,7 @@ import numpy as np
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Body, Item, map_items
 from numgraph._graph.expr import BOOL, INT, Origin, OriginKind, Term, constant, promote, rewritten
+from numgraph._plan.host import may_fault
 
 #: An integer that may be known only when the graph runs.
 Number = Any
@@ -41,10 +42,17 @@ def _literal(term: Term) -> int | None:
 
 
 def period_of(item: Item, index: Term) -> Period | None:
-    """Recognise `g.when((t + a) % k == r)` with no other arm."""
+    """Recognise `g.when((t + a) % k == r)` with no other arm, and also with more tests of `t` besides."""
     if not isinstance(item.op, ops.Branch) or [body.case for body in item.bodies] != [1]:
         return None
-    test = _bare(item.op.selector)
+    return _period(item.op.selector, index)
+
+
+def _period(test: Term, index: Term) -> Period | None:
+    test = _bare(test)
+    if test.op in ("bitwise_and", "logical_and") and test.dtype == BOOL:
+        plain = test.origins <= {index.data} and not may_fault(test)
+        return next(filter(None, (_period(arg, index) for arg in test.args)), None) if plain else None
     if test.op != "equal":
         return None
     left, right = sorted(map(_bare, test.args), key=lambda term: term.op == "const")

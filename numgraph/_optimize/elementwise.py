@@ -86,18 +86,23 @@ def _task(item: Item, arguments: list[ops.Argument], axes: Sequence[int | None])
     for slot, element in enumerate(arguments[2:], 2):
         accesses.append(Access(slot, element.value.itemsize, False, False, (x, y, z), 0, (0, 0, 0), (), 1))
 
-    text, footprint = str(module), Footprint(tuple(accesses), (x, y, z), 3 * len(accesses), 0)
-    counts = {"load " + type_: len(accesses) // 2 * len(arrays[1:])}
+    return task_from(item, module, slots, arguments, accesses, len(arrays))
+
+
+def task_from(
+    item: Item,
+    module: Module,
+    slots: Sequence[Slot],
+    arguments: Sequence[ops.Argument],
+    accesses: Sequence[Access],
+    arrays: int,
+) -> Task:
+    """Make a task of generated code. Its first slots point to so many arrays, and it writes the first."""
+    text, footprint = str(module), Footprint(tuple(accesses), accesses[0].box, 3 * len(accesses), 0)
+    counts = {f"load i{8 * accesses[0].size}": sum(0 < access.slot < arrays for access in accesses)}
+    tame = (*range(arrays),)
     special = Specialized(
-        cache.key_of(text),
-        text,
-        (*range(len(slots)),),
-        (),
-        (0, 1)[: len(arrays)],
-        footprint,
-        footprint,
-        0,
-        counts,
+        cache.key_of(text), text, (*range(len(slots)),), (), tame, footprint, footprint, 0, counts
     )
     facts = Facts(Scope.NONE, "", frozenset(), False, frozenset([0]), 0, counts, 0, "")
     code = Code(item.op.kind, special.key, tuple(slots), Options(), (), NormalForm("", "", facts))

@@ -16,7 +16,7 @@ from numgraph._kernel.specialize import FUNCTION, INDICES
 from numgraph._llvm import flow, model
 from numgraph._llvm.model import Function, Instruction, Module
 from numgraph._llvm.passes import Unit
-from numgraph._llvm.writer import Value, struct_type
+from numgraph._llvm.writer import Value, i64, struct_type
 
 #: A field, and the distance to the cell whose value it is.
 Input = tuple[Field, Dim3]
@@ -80,6 +80,18 @@ def _decided(analysis: Analysis) -> Iterable[tuple[str, str]]:
                 yield each.value.name, str(truth).lower()
 
 
+def _decide_switches(analysis: Analysis) -> None:
+    """Give a switch of which no cell takes a case a literal that matches none."""
+    for label in analysis.boxes:
+        last = analysis.function.blocks[label][-1]
+        targets = {target for source, target in analysis.flow.edges if source == label}
+        if last.opcode == "switch" and last.operands[1] not in last.operands[3::2]:
+            taken = {flow.literal(case) for case in last.operands[2::2]}
+            spare = next((n for n in range(128) if n not in taken), None)
+            if targets == {last.operands[1].name} and spare is not None and last.operands[0].type == "i64":
+                last.operands[0] = i64(spare)
+
+
 def _harmless(each: Instruction) -> bool:
     """Whether it may be computed where the kernel would not have."""
     if each.opcode in ("sdiv", "udiv", "srem", "urem") or each.callee == DIVMOD:
@@ -112,6 +124,7 @@ def cell_function(part: Part, name: str, cells: Box, types: dict[Field, str]) ->
     assert own is not None
     analysis = Analysis(function, (1, 1, 1), own)
     function.substitute(dict(_decided(analysis)))
+    _decide_switches(analysis)
     thread = function.definitions()
 
     b = _Builder(module)

@@ -103,7 +103,10 @@ def geometry_of(
         return None
     steps = sorted({stride for stride, count in walks if stride and count > 1})
     if len(nested) == len(steps) == 1:
-        steps += sorted(jump for jump in jumps if jump > 16 * steps[0] and ends[1] % jump == 0)[:1]
+        for jump in sorted(jumps):
+            # A nearer jump is one between neighbours in a row, or in a plane.
+            whole = jump > 8 * steps[-1] and jump % steps[-1] == ends[1] % jump == 0
+            steps += [jump] * (whole and len(steps) < 3)
     for step in steps:
         for n, (stride, size) in enumerate(nested):
             if stride < step < stride * size and step % stride == 0 and stride * size % step == 0:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -39,6 +40,8 @@ from numgraph._llvm.writer import Value, i64
 CELL = tuple(Value("i64", f"%ng.cell.{axis}") for axis in ("x", "y", "z", "a", "b", "c"))
 #: The farthest that a cell may read, and the widths of the edge in which it may read in other ways.
 MOST_REACH, _MARGINS = 8, (0, 1, 2, 3, 4, 6, 8)
+#: Each layer of an edge, and each cell of a corner, is analysed by itself. This bounds the time to compile.
+_MOST_PIECES = 100
 _TYPES = ("i8", "i16", "i32", "i64", "float", "double")
 _UNBOUNDED = "uses {}, and not at a fixed distance from the cell that it writes"
 
@@ -153,6 +156,8 @@ class _Kernel:
                 break
         if loose:
             raise Obstacle(_UNBOUNDED, loose[0].view.parameter, loose[0].access.check)
+        if math.prod(b - a + 1 - (d - c) for (a, b), (c, d) in zip(box, core)) > _MOST_PIECES:
+            raise Obstacle("reaches too far across the edges")
         yield _Piece(core, analysis, found)
         for axis, slab in around(box, core):
             for n in range(slab[axis][0], slab[axis][1] + 1):

@@ -12,10 +12,12 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import overlap
 from numgraph._graph.blueprint import Body, Item, arrays_in, origins_in
 from numgraph._graph.expr import Origin, Term
-from numgraph._optimize import chunks, cost, elementwise
+from numgraph._optimize import chunks, cost, elementwise, statements
 from numgraph._optimize.chunks import Chunker, Number, as_term, least, most
+from numgraph._optimize.statements import Statement
 from numgraph._optimize.tasks import Task
 from numgraph._optimize.tiles import shapes
+from numgraph._optimize.tiles.elements import element_task
 from numgraph._optimize.tiles.kernel import TiledKernel
 from numgraph._optimize.tiles.shapes import Load, Tiling
 from numgraph._optimize.tiles.stencil import NoStencil, Stencil
@@ -47,13 +49,18 @@ class Context(NamedTuple):
 def _tasks(items: Iterable[Item], context: Context) -> Iterator[Task]:
     for item in items:
         op = item.op
-        found = context.task_of(item) if isinstance(op, ops.Launch) else elementwise.by_element(item)
+        make = element_task if isinstance(op, Statement) else elementwise.by_element
+        found = context.task_of(item) if isinstance(op, ops.Launch) else make(item)
         if not isinstance(found, Task) or not context.free(item):
             what = f"kernel {op.name!r}" if isinstance(op, ops.Launch) else f"the {op.kind} node"
             raise NoStencil(
                 f"{what} at {item.line} {found if isinstance(found, str) else 'needs a node of its own'}"
             )
         yield found
+
+
+def _retargeted(task: Task, item: Item) -> Task:
+    return (isinstance(item.op, Statement) and element_task(item)) or elementwise.retargeted(task, item)
 
 
 def _choose(load: Load, settings: Settings, limits: Limits) -> tuple[Tiling, float]:
@@ -93,14 +100,16 @@ class TiledLoop:
         branches = (item for item in items if op.step.data == 1 and context.free(item))
         periods = {id(item): found for item in branches if (found := chunks.period_of(item, op.index))}
         self.between = chunks.common_period([*periods.values()]) if periods else None
-        work = [item for item in items if id(item) not in periods and not isinstance(item.op, ops.Read)]
+        merged = (item for item, _ in statements.merged(items, context.free, op.exprs()))
+        work = [item for item in merged if id(item) not in periods and not isinstance(item.op, ops.Read)]
         self.tasks = list(_tasks(work, context))
         reads = self._reads(work, periods.keys())
         period, users = op.rotation.period, [task for task in self.tasks if task.code.original]
         if not users:
             raise NoStencil("it has no kernel")
-        if len({task.code.options.fastmath for task in users}) > 1:
-            raise NoStencil("only some of its kernels use fastmath")
+        computing = [task for task in self.tasks if task.code.original or isinstance(task.item.op, Statement)]
+        if len({task.code.options.fastmath for task in computing}) > 1:
+            raise NoStencil("only some of its work uses fastmath")
         if (
             period * len(work) > _MOST_STAGES
             or period * sum(len(t.source.slots) for t in self.tasks) > _MOST_SLOTS
@@ -112,13 +121,14 @@ class TiledLoop:
         passes = [self.cut.at_pass([*reads, *work], self.counter + n, n) for n in range(period)]
         self.reads = [each[: len(reads)] for each in passes]
         self.stencil = Stencil(
-            [[*map(elementwise.retargeted, self.tasks, each[len(reads) :])] for each in passes],
+            [[*map(_retargeted, self.tasks, each[len(reads) :])] for each in passes],
             context.settings.checked,
         )
         if not any(self.stencil.reach):
             raise NoStencil("no cell reads another")
         # The last passes write again what tiles do not store, and must be through before a branch looks.
-        early = any(id(item) in periods for item in itertools.takewhile(lambda i: i is not work[-1], items))
+        before = itertools.takewhile(lambda item: item.serial != work[-1].serial, items)
+        early = bool(periods) and any(id(item) in periods or isinstance(item.op, ops.Read) for item in before)
         self.trailing = max(self.stencil.revival + early, bool(periods))
         turns = (min(length, self.between.length if self.between else length) - self.trailing) // period
         if turns * period < chunks.LEAST_PASSES:

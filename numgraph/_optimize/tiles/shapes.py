@@ -301,9 +301,9 @@ def _shapes(load: Load, cells: Dim3, limits: Limits) -> Iterator[TileShape]:
         yield from (TileShape(cells, threads, 0, cluster, single) for single in (False, True))
     depths = [n for n in _DEPTHS if n <= min(len(load.halos), -(-load.turns // 2))]
     options = ([n for n in usual if n < whole] + [whole] for usual, whole in zip(_THREADS[rank], spanning))
-    for threads in itertools.product(*options, *[[1]] * (3 - rank)):
+    for threads in map(three, itertools.product(*options, *[[1]] * (3 - rank))):
         if threads != spanning and 64 <= math.prod(threads) <= MAX_THREADS:
-            yield from (TileShape(cells, three(threads), depth, 1, False) for depth in depths)
+            yield from (TileShape(cells, threads, depth, 1, False) for depth in depths)
 
 
 def _patches(load: Load, most: int) -> Iterator[Dim3]:

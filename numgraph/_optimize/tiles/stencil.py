@@ -107,8 +107,10 @@ class Stencil:
         return changing
 
     def _lay_out(self, tasks: Sequence[Task]) -> dict[int, Geometry]:
-        walks, jumps = defaultdict[int, set[tuple[int, int]]](set), defaultdict[int, set[int]](set)
+        walks, jumps = defaultdict[int, set[tuple[int, int]]](set), set[int]()
         for task in tasks:
+            offsets = {a.offset or 0 for a in task.source.interior.accesses if any(a.strides)}
+            jumps |= {a - b for a, b in itertools.product(offsets, offsets)}
             for _, slot, array in _pointers(task):
                 own = self._places[array.key]
                 for access in (each for each in task.source.footprint.accesses if each.slot == slot):
@@ -117,13 +119,11 @@ class Stencil:
                 walks[own] |= {
                     (abs(n), count) for each in inner for n, count in zip(each.strides, task.extent)
                 }
-                offsets = [each.offset for each in inner if each.offset is not None]
-                jumps[0] |= {a - b for a, b in itertools.product(offsets, offsets)}
         found = {
             n: geometry
             for n, a in enumerate(self.arrays)
             if not a.picks and a.size and a.address % min(a.itemsize, 8) == 0
-            if (geometry := geometry_of(zip(a.strides, a.shape), a.itemsize, [*walks[n]], jumps[0]))
+            if (geometry := geometry_of(zip(a.strides, a.shape), a.itemsize, [*walks[n]], jumps))
         }
         rank = max((found[n].rank for n in self.changing if n in found), default=0)
         found = {n: geometry for n, geometry in found.items() if geometry.rank == rank}
