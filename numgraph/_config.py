@@ -40,6 +40,8 @@ class TileShape(NamedTuple):
     cluster: int = 1
     #: Whether shared memory has one buffer and not two, at the price of a second barrier in each step.
     single: bool = False
+    #: The planes along z through which a block streams, with its halos. With 0 it holds all cells at once.
+    planes: int = 0
 
 
 @dataclass(frozen=True, init=False)

@@ -179,6 +179,9 @@ def any_tiles(seed):
                 for axis, (n, count) in enumerate(zip(load.size, cells))
             )
             shape = shapes.TileShape(cells, threads, rng.randint(1, 3), cluster, rng.random() < 0.3)
+            if last == 2 and cluster == 1 and rng.random() < 0.6:
+                flat = (*cells[:2], 1), (*threads[:2], 1)
+                shape = shapes.TileShape(*flat, rng.randint(1, 2), 1, shape.single, rng.randint(3, 16))
             tiling = shapes.tiling_with(load, shape, limits, 1)
             if tiling and math.prod(cells) <= 9 and (tiling.whole or not settings.on_chip):
                 return tiling, 0

@@ -294,7 +294,7 @@ def test_the_tuner_tries_tiles_and_a_saved_one_applies(device, tmp_path):
     graph, path = line(3000, 64), tmp_path / "tuning.json"
     tuning = ng.tune(graph, budget=6, device=device, progress=False)
     trials = tuning.trials
-    assert trials.tile.dropna().map(len).max() == 5
+    assert trials.tile.dropna().map(len).max() == 6
     assert set(trials.status) <= {"ok", "slow"}
 
     tuning.save(path)
@@ -304,8 +304,8 @@ def test_the_tuner_tries_tiles_and_a_saved_one_applies(device, tmp_path):
         expected = sim.read("u")
     # The first tile is longer than the ring, and still needs its halo.
     for value, words in (
-        ([[4, 1, 1], [800, 1, 1], 2, 1, False], "3200 cells with a halo of 4"),
-        ([[3, 1, 1], [50, 1, 1], 2, 1, False], "150 cells with a halo of 4"),
+        ([[4, 1, 1], [800, 1, 1], 2, 1, False, 0], "3200 cells with a halo of 4"),
+        ([[3, 1, 1], [50, 1, 1], 2, 1, False, 0], "150 cells with a halo of 4"),
         ([], "compiled"),
     ):
         saved["trials"][saved["chosen"]]["settings"] = [

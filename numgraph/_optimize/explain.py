@@ -42,6 +42,9 @@ def _tiled(loop: TiledLoop, item: Item) -> list[str]:
         if loop.tiling.whole
         else f"A tile has {cells} cells with a halo of {halo}"
     )
+    if shape.planes:
+        face = cells.partition(" x ")[2]
+        where = f"A block streams through {shape.planes} planes of {face} cells with a halo of {halo}"
     task = next(task for task in loop.tasks if task.item.serial == item.serial)
     return [
         *_constants(task),

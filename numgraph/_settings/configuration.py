@@ -107,10 +107,15 @@ def with_tuples(value: Any) -> Any:
     return tuple(map(with_tuples, value)) if isinstance(value, list) else value
 
 
-def _tile(cells: Any, threads: Any, depth: Any, cluster: Any, single: Any) -> tuple[Any, ...]:
+def _tile(cells: Any, threads: Any, depth: Any, cluster: Any, single: Any, planes: Any) -> tuple[Any, ...]:
     sizes = (LaunchConfig(1, each).block for each in (cells, threads))
     numbers = check.integer(depth, "a tile's depth", 0), check.integer(cluster, "a tile's cluster", 1)
-    return *sizes, *numbers, check.flag(single, "a tile's single buffer")
+    return (
+        *sizes,
+        *numbers,
+        check.flag(single, "a tile's single buffer"),
+        check.integer(planes, "a tile's planes", 0),
+    )
 
 
 def tile_of(configuration: Configuration) -> TileShape | tuple[()] | None:

@@ -82,6 +82,8 @@ class Field(NamedTuple):
     array: int
     component: int
     size: int
+    #: In a tile that streams, each plane along z that a cell reads counts as a field of its own.
+    plane: int = 0
 
 
 class Reach(NamedTuple):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from numgraph._config import Dim3
 from numgraph._kernel import threads
 from numgraph._kernel.affine import Box, meet, volume
-from numgraph._kernel.cells.cell import HERE, cell_function, signature_of
+from numgraph._kernel.cells.cell import HERE, Input, cell_function, signature_of
 from numgraph._kernel.cells.lattice import all_cells, box_of, three
 from numgraph._kernel.cells.parts import Field, Part
 from numgraph._kernel.normal import thread_type
@@ -43,10 +43,22 @@ class Tile(NamedTuple):
     #: The blocks that share the lattice, and the rows of threads that each has a copy of from the next.
     cluster: Dim3 = (1, 1, 1)
     ghosts: Dim3 = (0, 0, 0)
+    #: Whether the block has one plane at a time.
+    streams: bool = False
+
+    def seen(self, inputs: Iterable[Input]) -> list[Input]:
+        """Return a cell's inputs as the patch finds them."""
+        if not self.streams:
+            return list(inputs)
+        return [(field._replace(plane=z), (x, y, 0)) for field, (x, y, z) in inputs]
 
     @property
     def positions(self) -> list[Dim3]:
         return [three(each[::-1]) for each in itertools.product(*map(range, self.cells[::-1]))]
+
+    @property
+    def widths(self) -> Dim3:
+        return three(a * b for a, b in zip(self.cells, self.threads))
 
     @property
     def slots(self) -> int:
@@ -124,7 +136,8 @@ def known_cells(tile: Tile, interior: Box | None) -> Box:
 
 
 def inputs_of(parts: Iterable[Part], tile: Tile, interior: Box | None) -> set[tuple[Field, Dim3]]:
-    return {each for part in parts for each in signature_of(part, interior or all_cells(tile.size)).inputs}
+    cells = interior or all_cells(tile.size)
+    return {each for part in parts for each in tile.seen(signature_of(part, cells).inputs)}
 
 
 class _Writer:
@@ -233,7 +246,7 @@ class _Writer:
         tile = self.tile._replace(periodic=(False,) * 3) if self.patch.interior else self.tile
         along = [[f.convert("zext", n, "i64") for n in axis] for axis in tile.along(f, self.origin)]
         returns = struct_type(self.types[field] for field in signature.outputs)
-        for position, values in self._inputs(signature.inputs):
+        for position, values in self._inputs(tile.seen(signature.inputs)):
             cell = (axis[n] if size > 1 else i64(0) for axis, n, size in zip(along, position, tile.size))
             results = f.call(returns, name, *cell, *values, *self.arguments)
             for n, field in enumerate(signature.outputs):

@@ -174,7 +174,10 @@ class TiledLoop:
         """Other tilings that may be as fast: the best of each patch, and this block with other depths."""
         limits, points, shape = self.context.limits, self.context.settings.points[1], self.tiling.shape
         ranked = shapes.ranked(self.load, limits, points)
-        kinds = {(t.shape.cells, t.shape.cluster, t.whole): t for t in reversed(ranked[: 10 * _ALTERNATIVES])}
+        kinds = {
+            (t.shape.cells, t.shape.cluster, t.whole, t.tile.streams): t
+            for t in reversed(ranked[: 10 * _ALTERNATIVES])
+        }
         depths = {shape.depth + n * -(-shape.depth // 4) for n in (-1, 1)} if not self.tiling.whole else ()
         near = [
             shapes.tiling_with(self.load, shape._replace(depth=n), limits, points) for n in sorted(depths)
@@ -235,6 +238,9 @@ class TiledLoop:
     def _stretch(self, first: Number, length: Number) -> list[Item]:
         period, cut = self.stencil.period, self.cut
         turns = most(length - self.trailing, 0) // period
+        if self.tiling.shape.planes:
+            # A block that streams has its depth compiled in.
+            turns -= turns % (2 * self.depth)
         first_plain, left = first + turns * period, length - turns * period
         if isinstance(left, int) and not left:
             return [*self._turns(first, turns)]
@@ -262,6 +268,8 @@ class TiledLoop:
             yield cut.repeat(
                 0, full, lambda n: launches(n * each, each), ops.Chunks if self.tiling.whole else ops.Loop
             )
+        if self.tiling.shape.planes:
+            return
         if isinstance(left, Term):
             body = Body(tuple(launches(full * each, left)), 1)
             yield Item(self.loop.serial, ops.Branch(least(left, 1)), self.loop.line, bodies=(body,))
