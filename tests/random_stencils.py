@@ -16,7 +16,8 @@ import numpy as np
 from numba import cuda
 
 import numgraph as ng
-from numgraph._optimize.tiles import loops, shapes
+from numgraph._config import TileShape
+from numgraph._optimize.tiles import cost, loops
 
 #: How an index `i` is brought back to an axis of `n` cells. With no way, a guard keeps cells off the edge.
 EDGES = {
@@ -178,11 +179,11 @@ def any_tiles(seed):
                 else rng.choice([3, 5, 8])
                 for axis, (n, count) in enumerate(zip(load.size, cells))
             )
-            shape = shapes.TileShape(cells, threads, rng.randint(1, 3), cluster, rng.random() < 0.3)
+            shape = TileShape(cells, threads, rng.randint(1, 3), cluster, rng.random() < 0.3)
             if last == 2 and cluster == 1 and rng.random() < 0.6:
                 flat = (*cells[:2], 1), (*threads[:2], 1)
-                shape = shapes.TileShape(*flat, rng.randint(1, 2), 1, shape.single, rng.randint(3, 16))
-            tiling = shapes.tiling_with(load, shape, limits, 1)
+                shape = TileShape(*flat, rng.randint(1, 2), 1, shape.single, rng.randint(3, 16))
+            tiling = cost.tiling_with(load, shape, limits, 1)
             if tiling and math.prod(cells) <= 9 and (tiling.whole or not settings.on_chip):
                 return tiling, 0
         return before(load, settings, limits)

@@ -13,8 +13,11 @@ from random_stencils import any_tiles, kernel_from
 
 import numgraph as ng
 from kernels import cube, fdtd, gray_scott
+from numgraph._config import TileShape
 from numgraph._kernel.entry import build_entry
 from numgraph._optimize.pipeline import lower
+from numgraph._optimize.tiles import loops
+from numgraph._optimize.tiles.cost import tiling_with
 from numgraph._plan.limits import Limits
 from numgraph._plan.steps import Call, Settings
 from numgraph._sweep.reuse import detach
@@ -51,6 +54,38 @@ def swapping(kernel, steps=12):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_stencils_equal_their_launches(device, seed):
     assert random_stencils.check(seed, device)[0] == "tiled"
+
+
+@pytest.mark.parametrize("seed", [19, 37, 116, 188], ids=["red-black", "swap", "staggered", "three"])
+def test_random_stencils_that_stream_equal_their_launches(device, seed):
+    assert "streams through" in random_stencils.check(seed, device)[1]
+
+
+@cuda.jit
+def churn(u, out, t):
+    k, j, i = cuda.grid(3)
+    if 0 < i < u.shape[0] - 1 and j < u.shape[1] and 0 < k < u.shape[2] - 1:
+        out[i, j, k] = (u[i - 1, j - 1, k] + 2 * u[i + 1, j, k + 1] + 3 * u[i, j, k - 1] + t) % 1009
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_streamed_planes_equal_numpy_inside_and_at_the_edges(device, depth, monkeypatch):
+    shape, tile = (40, 30, 33), TileShape((2, 3, 1), (7, 4, 1), depth, planes=22)
+    monkeypatch.setattr(loops, "_choose", lambda load, _, limits: (tiling_with(load, tile, limits, 1), 0))
+    u, out = first(shape), first(shape, 1)
+    with ng.Graph() as g:
+        a, b = g.array(u, name="u"), g.array(out, name="out")
+        for t in g.loop(19):
+            churn[(5, 4, 10), (8, 8, 4)](a, b, t)
+            a, b = b, a
+    for t in range(19):
+        behind = np.roll(u, 1, 1)[:-2, :, 1:-1]
+        out[1:-1, :, 1:-1] = (behind + 2 * u[2:, :, 2:] + 3 * u[1:-1, :, :-2] + t) % 1009
+        u, out = out, u
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert "streams through 22 planes of 12 x 14 cells" in sim.explain().notes[0]
+        assert_array_equal([sim.read("u"), sim.read("out")], [u, out])
 
 
 @pytest.mark.parametrize("mode", ["wrap", "edge", "reflect"])

@@ -80,7 +80,8 @@ class Search:
         self.budget, self.end = budget, began + budget
         self.deadline, self._combined_by = began + budget * _SEARCHED_BY, began + budget * _COMBINED_BY
         self._tried: dict[Hashable, Trial] = {}
-        self._cost = 0.0
+        #: The seconds of all trials, and the candidates whose compiling is among those but are untried.
+        self._cost, self._ahead = 0.0, 0
         #: The fastest correct trial so far.
         self.best: Trial
         #: What each graph's tunables did by themselves, under its `graph_key`.
@@ -95,7 +96,7 @@ class Search:
 
     @property
     def _mean_cost(self) -> float:
-        return self._cost / len(self._tried)
+        return self._cost / (len(self._tried) + self._ahead)
 
     def fits(self, count: int, deadline: float | None = None) -> bool:
         """Whether there is time for so many more trials."""
@@ -124,7 +125,7 @@ class Search:
         def compile_ahead() -> None:
             nonlocal compiled
             if n >= compiled and self.fits(len(fresh[n : n + _WIDTH]), deadline):
-                compiled = n + _WIDTH
+                compiled, self._ahead = n + _WIDTH, len(fresh[n : n + _WIDTH])
                 self.workload.precompile(fresh[n:compiled], self.evaluator.passes)
 
         for n, candidate in enumerate(fresh):
@@ -137,7 +138,7 @@ class Search:
     def _add(self, trial: Trial) -> None:
         self.best = min(self.best, trial, key=score) if self._tried else trial
         self._tried[_key(trial.configuration)] = trial
-        self._cost += trial.cost
+        self._cost, self._ahead = self._cost + trial.cost, max(self._ahead - 1, 0)
 
     def _scan(self, start: Trial, domains: Sequence[Domain]) -> Ranking:
         """Try each value of one tunable after another, going on from what gains."""

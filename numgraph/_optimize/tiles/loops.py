@@ -16,10 +16,10 @@ from numgraph._optimize import chunks, cost, elementwise, statements
 from numgraph._optimize.chunks import Chunker, Number, as_term, least, most
 from numgraph._optimize.statements import Statement
 from numgraph._optimize.tasks import Task
-from numgraph._optimize.tiles import shapes
+from numgraph._optimize.tiles.cost import fastest, ranked, tiling_with, untiled_seconds
 from numgraph._optimize.tiles.elements import element_task
 from numgraph._optimize.tiles.kernel import TiledKernel
-from numgraph._optimize.tiles.shapes import Load, Tiling
+from numgraph._optimize.tiles.shapes import Load, Tiling, load_of
 from numgraph._optimize.tiles.stencil import NoStencil, Stencil
 from numgraph._plan.host import may_fault
 from numgraph._plan.limits import Limits
@@ -27,8 +27,6 @@ from numgraph._plan.steps import Settings
 
 #: These bound the time to compile, and the kernel's parameters.
 _MOST_STAGES, _MOST_SLOTS = 48, 400
-#: Either estimate may be a fifth out, so tiles must promise to take at most this share of the time.
-_WORTH_IT = 0.75
 #: So many tilings are worth a tuner's time.
 _ALTERNATIVES = 12
 
@@ -65,25 +63,13 @@ def _retargeted(task: Task, item: Item) -> Task:
 
 def _choose(load: Load, settings: Settings, limits: Limits) -> tuple[Tiling, float]:
     """Return the tiling, and the time of a turn on a GPU. The CPU tiles where a GPU would."""
-    gpu, (fewest, many) = dataclasses.replace(limits, warp=32), settings.points
-    given = settings.tile and shapes.tiling_with(load, settings.tile, limits, many)
-    if given and (given.whole or not settings.on_chip):
+    gpu, points, on_chip = dataclasses.replace(limits, warp=32), settings.points, settings.on_chip
+    given = settings.tile and tiling_with(load, settings.tile, limits, points[1])
+    if given and (given.whole or not on_chip):
         return given, 0
-    bar = _WORTH_IT * shapes.untiled_seconds(load, gpu, fewest)
-
-    def serves(tiling: Tiling) -> bool:
-        if settings.on_chip:
-            return tiling.whole
-        few = tiling if fewest == many else shapes.tiling_with(load, tiling.shape, gpu, fewest)
-        return few is not None and few.seconds < bar
-
-    best = next(filter(serves, shapes.ranked(load, gpu, many)), None)
-    if best is None or (not settings.on_chip and best.seconds > shapes.untiled_seconds(load, gpu, many)):
-        raise NoStencil("no cluster can hold its arrays" if settings.on_chip else "tiles would not be faster")
-    if limits.warp > 1:
-        return best, best.seconds
-    own = (tiling for tiling in shapes.ranked(load, limits, many) if tiling.whole or not settings.on_chip)
-    return next(own, None) or shapes.tiling_with(load, best.shape, limits, many) or best, best.seconds
+    if (best := fastest(load, gpu, points, on_chip)) is None:
+        raise NoStencil("no cluster can hold its arrays" if on_chip else "tiles would not be faster")
+    return (limits.warp == 1 and fastest(load, limits, points, on_chip)) or best, best.seconds
 
 
 class TiledLoop:
@@ -133,9 +119,9 @@ class TiledLoop:
         turns = (min(length, self.between.length if self.between else length) - self.trailing) // period
         if turns * period < chunks.LEAST_PASSES:
             raise NoStencil("a launch could take only a few passes")
-        self.load = shapes.load_of(self.stencil, turns)
+        self.load = load_of(self.stencil, turns)
         self.tiling, seconds = _choose(self.load, context.settings, context.limits)
-        plain = shapes.untiled_seconds(self.load, context.limits, context.settings.points[1])
+        plain = untiled_seconds(self.load, context.limits, context.settings.points[1])
         #: The estimated time of a pass on a GPU, with those that stay launches.
         self.seconds = (seconds * turns + plain * self.trailing / period) / (turns * period + self.trailing)
         twins = sum(
@@ -173,18 +159,16 @@ class TiledLoop:
     def alternatives(self) -> list[Tiling]:
         """Other tilings that may be as fast: the best of each patch, and this block with other depths."""
         limits, points, shape = self.context.limits, self.context.settings.points[1], self.tiling.shape
-        ranked = shapes.ranked(self.load, limits, points)
+        best = ranked(self.load, limits, points)
         kinds = {
             (t.shape.cells, t.shape.cluster, t.whole, t.tile.streams): t
-            for t in reversed(ranked[: 10 * _ALTERNATIVES])
+            for t in reversed(best[: 10 * _ALTERNATIVES])
         }
         depths = {shape.depth + n * -(-shape.depth // 4) for n in (-1, 1)} if not self.tiling.whole else ()
-        near = [
-            shapes.tiling_with(self.load, shape._replace(depth=n), limits, points) for n in sorted(depths)
-        ]
+        near = [tiling_with(self.load, shape._replace(depth=n), limits, points) for n in sorted(depths)]
         found = {
             t.shape: t
-            for t in (*ranked[:4], *filter(None, near), *sorted(kinds.values(), key=lambda t: t.seconds))
+            for t in (*best[:4], *filter(None, near), *sorted(kinds.values(), key=lambda t: t.seconds))
         }
         return [tiling for tiling in found.values() if tiling.shape != shape][:_ALTERNATIVES]
 
@@ -195,9 +179,7 @@ class TiledLoop:
             return self.tiling.shape.depth
         limits, batched = self.context.limits, self.context.settings.batched
         points = cost.most_points(math.prod(self.stencil.size), limits) if batched else 1
-        slowest = shapes.tiling_with(
-            self.load._replace(turns=chunks.MOST_PASSES), self.tiling.shape, limits, points
-        )
+        slowest = tiling_with(self.load._replace(turns=chunks.MOST_PASSES), self.tiling.shape, limits, points)
         assert slowest is not None
         return max(1, min(int(chunks.SECONDS / slowest.seconds), chunks.MOST_PASSES))
 

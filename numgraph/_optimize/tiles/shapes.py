@@ -1,8 +1,7 @@
-"""The shapes that a tile can have, and the part of the cost model that ranks them."""
+"""The shapes that a tile can have, and how each lies on a lattice."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from numgraph._config import MAX_BLOCK, MAX_GRID, MAX_THREADS, Dim3, TileShape
 from numgraph._kernel.affine import hull, volume
 from numgraph._kernel.cells.cell import Input
 from numgraph._kernel.cells.lattice import three
-from numgraph._kernel.cells.patch import Tile, inputs_of, is_sparse, planes_of
+from numgraph._kernel.cells.patch import Tile, inputs_of, is_sparse
 from numgraph._optimize.tiles.queues import Timetable
 from numgraph._optimize.tiles.stencil import Stencil, fields_of
 from numgraph._plan.limits import Limits
@@ -33,19 +32,6 @@ _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 128)
 #: Of a block that streams: its patches, its threads, the planes that it stores, and the most turns.
 _STREAMED_CELLS, _STREAMED_THREADS = ((1, 2), (1, 2, 3, 4, 6, 8), (1,)), ((16, 32, 64), (4, 8, 16), (1,))
 _STREAMED_PLANES, _MOST_STREAMED = (8, 12, 16, 24, 32, 48, 64), 3
-#: These bound the time to compile: the cells of a patch, and the instructions of a turn.
-_MOST_CELLS, _MOST_CELLS_ON_THE_CPU, _MOST_INSTRUCTIONS = 32, 8, 6000
-#: Of one multiprocessor.
-_REGISTERS, _MOST_REGISTERS, _MOST_BLOCKS = 2**16, 255, 16
-#: These are fitted to the times of a thousand tilings on an H200. First come the cycles for a byte that each
-#: thread moves in shared memory and for an access to device memory, and the bytes that a stored line costs.
-_SHARED_BYTE, _ACCESS, _STORED_LINE = 0.65, 11, 180
-#: The cycles to issue a cluster's barrier, and to pass it.
-_CLUSTER_BARRIER = 50, 520
-#: Of a block that streams: the cycles for an access, those that it adds at an edge, and the wait in a round.
-_STREAMED_ACCESS, _STREAMED_ROUND = (5, 30), 400
-#: Operations of a core in a second, and what it spends on a thread's wait at a barrier.
-_CPU_OPERATIONS, _CPU_WAIT = 1e9, 30
 
 
 class Step(NamedTuple):
@@ -155,23 +141,6 @@ class Tiling(NamedTuple):
         return load_has and not self.whole and self.inner_share > (0 if self.tile.streams else 2 / 3)
 
 
-class _Exchange(NamedTuple):
-    """What a thread moves through shared memory in a step: the bytes, and those that it has in planes."""
-
-    moved: int
-    planes: int
-
-
-@functools.lru_cache(maxsize=4096)
-def _exchange(given: tuple[Input, ...], cells: Dim3, streams: bool) -> _Exchange:
-    tile = Tile((1, 1, 1), cells, (1, 1, 1), (), (), streams=streams)
-    inputs = tile.seen(given)
-    loads = {(field, *tile.neighbour(at, near)) for at in tile.positions for field, near in inputs}
-    stored = [field.size for field, _ in planes_of(inputs, tile)]
-    sizes = [field.size for field, away, _ in loads if any(away)] + stored
-    return _Exchange(sum(max(size, 4) for size in sizes), sum(stored))
-
-
 def fitted(load: Load, shape: TileShape, limits: Limits, planes: int) -> Tiling | None:
     """Lay a shape over the lattice, if it can serve. A thread has `planes` bytes in each set of planes."""
     rank, threads = sum(size > 1 for size in load.size), math.prod(shape.threads)
@@ -221,116 +190,7 @@ def fitted(load: Load, shape: TileShape, limits: Limits, planes: int) -> Tiling 
     return found if fits else None
 
 
-class _Patch:
-    """What follows from the cells of a patch alone. Times are in cycles."""
-
-    def __init__(self, load: Load, cells: Dim3, limits: Limits, streamed: int) -> None:
-        """`streamed` is the depth of a block that streams, or else 0."""
-        self.load, self.limits, self.count = load, limits, math.prod(cells)
-        exchanges = [_exchange(step.inputs, cells, streamed > 0) for step in load.steps]
-        dense = [(step, each) for step, each in zip(load.steps, exchanges) if step.moved]
-        self.planes, self.waits = max(each.planes for each in exchanges), sum(e.planes > 0 for e in exchanges)
-        self.instructions = sum(self.count * s.work[0] + s.common[0] for s, _ in dense) + 4 * len(load.steps)
-        self.edges = self.count * sum(step.edges for step in load.steps)
-        self.doubles = sum(self.count * step.work[1] + step.common[1] for step, _ in dense)
-        self.moved = sum(each.moved for _, each in dense)
-        self.itemsize = max(field.size for step in load.steps for field, _ in step.inputs)
-        self.accesses = self.count * (load.loaded + load.stored) / self.itemsize
-        widest = max(sum(max(field.size, 4) for field, _ in step.inputs) for step in load.steps)
-        # The compiler interleaves the arithmetic of up to eight cells.
-        temporaries = max(sum(step.work) for step in load.steps) * (min(self.count, 8) - 1) // 15
-        held, self.lag = load.queues[streamed - 1] if streamed else (load.held, 0)
-        self.registers = (self.count * held + widest) // 4 + temporaries + 11
-        if streamed:
-            # In each round every value moves up in its queue, and addresses and guards stay in registers.
-            self.instructions += self.count * held // 4 // streamed
-            self.registers += 20 + 2 * self.count
-
-    def _turn(self, tiling: Tiling, edgy: float) -> tuple[float, float]:
-        """Return how long a warp keeps its scheduler busy in a turn, and how long it waits."""
-        rates, shape = self.limits.rates, tiling.shape
-        waits = (self.waits * 2 if shape.single else self.waits + self.waits % 2) * (shape.cluster > 1)
-        issued = self.instructions + self.edges * edgy + waits * _CLUSTER_BARRIER[0]
-        if shape.planes:
-            issued += self.accesses * (_STREAMED_ACCESS[0] + _STREAMED_ACCESS[1] * edgy) / shape.depth
-        busy = max(issued, self.doubles * rates.lanes / rates.float64_lanes) + _SHARED_BYTE * self.moved
-        return busy, waits * _CLUSTER_BARRIER[1] + _STREAMED_ROUND * (shape.planes > 0) / max(shape.depth, 1)
-
-    def _transfer(self, tiling: Tiling, points: int) -> float:
-        """Return the time to load and store one block's tile."""
-        load, rates, shape = self.load, self.limits.rates, tiling.shape
-        threads, owned = math.prod(shape.threads), math.prod(tiling.strides)
-        # A patch that is wide along x spreads a warp's access over more lines. Stores pay for each.
-        lines = shape.cells[0] ** 0.75 * self.itemsize / 4 + 0.7 * 32 / min(shape.threads[0], 32)
-        stores = load.stored / self.itemsize * min(owned / threads, self.count * (shape.planes or 1))
-        issued = 0 if shape.planes else self.accesses * _ACCESS * 32 / rates.lanes
-        cycles = -(-threads // 32) * (issued + stores * lines * _STORED_LINE / rates.cache_bytes)
-        if math.prod(load.size) * points * (load.loaded + load.stored) <= rates.cached_bytes:
-            return cycles
-        moved = (load.loaded + load.stored) * owned * (1 + 32 / (tiling.strides[0] * self.itemsize))
-        return max(cycles, moved * rates.processors * rates.clock / rates.memory_speed)
-
-    def timed(self, tiling: Tiling, points: int) -> Tiling | None:
-        load, limits, rates, shape = self.load, self.limits, self.limits.rates, tiling.shape
-        warps, registers = -(-math.prod(shape.threads) // 32), -(-self.registers // 8) * 8
-        share = math.prod(tiling.grid) * points / rates.processors
-        blocks = math.ceil(share)
-        held = min(
-            _REGISTERS // 4 // (32 * registers) * 4 // warps,
-            rates.threads // (32 * warps),
-            (limits.most_shared + 1024) // (tiling.shared_memory + 1024),
-            _MOST_BLOCKS,
-            blocks,
-        )
-        if not held or registers > _MOST_REGISTERS:
-            return None
-        turns = load.turns if tiling.whole else min(shape.depth, load.turns)
-        # If all blocks run at once, those at the edges set the time.
-        plain = tiling.has_interior(load.has_interior) and blocks > held
-        busy, idle = self._turn(tiling, 1 - plain * (tiling.inner_share if shape.planes else 1))
-        transfer, rounds = self._transfer(tiling, points), turns * ((shape.planes or 1) + self.lag)
-
-        def together(count: int) -> float:
-            """Blocks on one multiprocessor hide a part of one another's waits and transfers."""
-            turns_of_a_scheduler = -(-count * warps * 32 // rates.lanes) + 0.25
-            less, more = sorted((turns_of_a_scheduler * rounds * busy, count * transfer))
-            return count and more + less / count**0.75 + rounds * idle / count**0.5
-
-        cycles = blocks // held * together(held) + together(blocks % held)
-        if points > 1 and blocks > held:
-            # A sweep's next launch, on another stream, takes the multiprocessors that this one leaves idle.
-            cycles *= share / blocks
-        return tiling._replace(occupancy=held, seconds=(rates.launch + cycles / rates.clock) / turns)
-
-    def on_the_cpu(self, tiling: Tiling, points: int) -> Tiling:
-        shape = tiling.shape
-        rounds = math.prod((*tiling.grid, *shape.threads)) * ((shape.planes or 1) + self.lag)
-        turns = self.load.turns if tiling.whole else min(shape.depth, self.load.turns)
-        each = self.instructions + self.waits * _CPU_WAIT + self.count * self.load.loaded / turns
-        return tiling._replace(seconds=points * rounds * each / _CPU_OPERATIONS)
-
-
-def untiled_seconds(load: Load, limits: Limits, points: int) -> float:
-    """Estimate a turn as launches of their own. They are taken to be well fused and laid out."""
-    rates, cells = limits.rates, math.prod(load.size) * points
-    cached = points > 1 and math.prod(load.size) * load.held < rates.cached_bytes
-    speed = (
-        rates.bytes_per_second * 0.8
-        if cached or cells * load.held < rates.cached_bytes
-        else rates.memory_speed
-    )
-    total = 0.0
-    for step in load.steps:
-        work = max(
-            (step.work[0] + step.common[0] + 4 * len(step.inputs)) / rates.lanes,
-            (step.work[1] + step.common[1]) / rates.float64_lanes,
-        )
-        total += cells * max(work * bool(step.moved) / rates.processors / rates.clock, step.moved / speed)
-        total += rates.launch * any(any(near) for _, near in step.inputs)
-    return max(total, rates.launch)
-
-
-def _shapes(load: Load, cells: Dim3, limits: Limits) -> Iterator[TileShape]:
+def boxes(load: Load, cells: Dim3, limits: Limits) -> Iterator[TileShape]:
     rank = sum(size > 1 for size in load.size)
     spanning = three(-(-size // count) for size, count in zip(load.size, cells))
     for cluster in (n for n in (1, 2, 4, 8) if n <= limits.most_in_cluster):
@@ -343,7 +203,7 @@ def _shapes(load: Load, cells: Dim3, limits: Limits) -> Iterator[TileShape]:
             yield from (TileShape(cells, threads, depth, 1, False) for depth in depths)
 
 
-def _streamed_shapes(load: Load, cells: Dim3, depth: int) -> Iterator[TileShape]:
+def streams(load: Load, cells: Dim3, depth: int) -> Iterator[TileShape]:
     halos, size = sum(halo[2] for halo in load.halos[depth - 1]), load.size[2]
     evenly = {-(-size // -(-size // planes)) for planes in _STREAMED_PLANES}
     for threads, planes in itertools.product(
@@ -352,46 +212,17 @@ def _streamed_shapes(load: Load, cells: Dim3, depth: int) -> Iterator[TileShape]
         yield TileShape(cells, threads, depth, planes=planes + halos)
 
 
-def _patches(load: Load, most: int) -> Iterator[Dim3]:
+def patches(load: Load, most: int) -> Iterator[tuple[Dim3, int]]:
+    """Yield patches of up to so many cells, each with the depth at which it streams, or with 0."""
     rank = sum(size > 1 for size in load.size)
-    small = math.prod(load.size) <= 8 * MAX_THREADS * _MOST_CELLS
+    small = math.prod(load.size) <= 8 * MAX_THREADS * most
     # A block that spans a periodic axis must do so exactly.
     options = (
         sorted({*usual, *(n for n in range(1, usual[-1] + 2) if small and periodic and size % n == 0)})
         for usual, size, periodic in zip(_CELLS[rank], load.size, load.periodic)
     )
-    return (
-        three(each) for each in itertools.product(*options, *[[1]] * (3 - rank)) if math.prod(each) <= most
-    )
-
-
-def tiling_with(load: Load, shape: TileShape, limits: Limits, points: int) -> Tiling | None:
-    patch = _Patch(load, shape.cells, limits, min(shape.depth, len(load.queues)) if shape.planes else 0)
-    tiling = fitted(load, shape, limits, patch.planes)
-    if tiling and limits.warp == 1:
-        return patch.on_the_cpu(tiling, points)
-    # One that needs too many registers is slow, but right.
-    return tiling and (
-        patch.timed(tiling, points) or tiling._replace(seconds=untiled_seconds(load, limits, points))
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def ranked(load: Load, limits: Limits, points: int) -> tuple[Tiling, ...]:
-    """Return the tilings for so many points, the fastest first, with the best depth of each block."""
-    best: dict[object, Tiling] = {}
-    most = _MOST_CELLS if limits.warp > 1 else _MOST_CELLS_ON_THE_CPU
-    kinds = [(cells, 0) for cells in _patches(load, most)]
+    for cells in map(three, itertools.product(*options, *[[1]] * (3 - rank))):
+        if math.prod(cells) <= most:
+            yield cells, 0
     depths = range(1, min(len(load.queues), load.turns // 2) + 1)
-    kinds += itertools.product(map(three, itertools.product(*_STREAMED_CELLS)), depths)
-    for cells, streamed in kinds:
-        patch = _Patch(load, cells, limits, streamed)
-        if patch.instructions * (streamed or 1) > _MOST_INSTRUCTIONS or patch.registers > _MOST_REGISTERS:
-            continue
-        for shape in _streamed_shapes(load, cells, streamed) if streamed else _shapes(load, cells, limits):
-            tiling = fitted(load, shape, limits, patch.planes)
-            tiling = tiling and (patch.timed if limits.warp > 1 else patch.on_the_cpu)(tiling, points)
-            key = cells, shape.threads, shape.cluster, shape.single, streamed
-            if tiling and (key not in best or tiling.seconds < best[key].seconds):
-                best[key] = tiling
-    return tuple(sorted(best.values(), key=lambda tiling: tiling.seconds))
+    yield from itertools.product(map(three, itertools.product(*_STREAMED_CELLS)), depths)
