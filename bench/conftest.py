@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 from numba import cuda
 from timing import median_seconds, shown
@@ -62,6 +63,22 @@ def race(benchmark, note):
             note(f"    {name + label:<58}{shown(seconds):>10}{seconds / first:>10.2f}x")
         benchmark.extra_info[title] = times
         return results
+
+    return run
+
+
+@pytest.fixture
+def race_tiles(race):
+    """Race a graph with its peers and with `optimize=False`, and return the result on which the two agree."""
+
+    def run(title, graph, name, others=None):
+        with graph.instantiate("cuda") as sim, graph.instantiate("cuda", optimize=False) as plain:
+            sim.run()
+            plain.run()
+            np.testing.assert_array_equal(result := sim.read(name), plain.read(name))
+            contenders = {"numgraph": sim.run, **(others or {}), "optimize=False": plain.run}
+            race(f"{title} ({sim.explain().how[0]})", contenders)
+        return result
 
     return run
 

@@ -1,4 +1,4 @@
-"""A stencil with no `%`, where constant shapes gain little: the graph's gain is in the launches."""
+"""A well-written stencil, beside numgraph's own graph of Numba's unchanged code and a plain Numba loop."""
 
 import numpy as np
 import peers

@@ -1,4 +1,4 @@
-"""What keeping a point's state in shared memory gains, and whether "auto" picks well."""
+"""What keeping a point's state on the chip gains, and whether "auto" picks well."""
 
 import functools
 
@@ -41,16 +41,16 @@ LOADS = {
 
 
 @pytest.mark.parametrize("load", LOADS)
-def test_resident_against_batch(race, load):
+def test_resident_against_plain_launches(race, load):
     graph, axis, ends, output = LOADS[load]()
     points = {axis: np.linspace(*ends, 1024)}
     with (
         ng.Sweep(graph, [output], strategy="resident", progress=False) as resident,
-        ng.Sweep(graph, [output], strategy="batch", progress=False) as batch,
+        ng.Sweep(graph, [output], strategy="batch", optimize=False, progress=False) as batch,
     ):
-        contenders = {"resident": lambda: resident(points), "batch": lambda: batch(points)}
+        contenders = {"resident": lambda: resident(points), "plain launches": lambda: batch(points)}
         results = race(f"{load}, 1,024 points", contenders)
-    np.testing.assert_array_equal(results["resident"][output], results["batch"][output])
+    np.testing.assert_array_equal(results["resident"][output], results["plain launches"][output])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The tuner beside an exhaustive search of block shapes, for three kernels of the gallery."""
+"""The tuner beside an exhaustive search of block shapes, and beside the cost model's own tiles."""
 
 import functools
 import statistics
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 POOR, SENSIBLE = (1, 64), (32, 8)
 SHAPES = [(2**x, 2**y) for x in range(3, 11) for y in range(8) if 6 <= x + y <= 10]
 STEPS = 300
-#: Seconds. The default is 30, of which six would take most of the benchmarks' time.
+#: Seconds. The default is 30, of which four would take most of the benchmarks' time.
 BUDGETS = {"poor": 10, "sensible": 5}
 
 
@@ -77,9 +77,22 @@ def exhaustive(model):
     return min(times, key=times.get)
 
 
-@pytest.mark.parametrize("model", [reaction, membrane, flow])
-def test_tuner(model, note):
-    tunings, spent, makers = {}, {}, {}
+@pytest.mark.parametrize("model", [reaction, membrane])
+def test_tiles(model, note):
+    graph = model(SENSIBLE)
+    tuning = ng.tune(graph, budget=BUDGETS["poor"], device="cuda", progress=False)
+    times = medians(
+        {"own": graph.instantiate, "tuned": functools.partial(graph.instantiate, tuning=tuning)}, 5, 5
+    )
+    note(
+        f"Tuning {model.__name__}: {1e6 * times['own'] / STEPS:.2f} µs a step untuned, and a gain of "
+        f"{times['own'] / times['tuned']:.2f}x (reported {tuning.speedup:.2f}x); "
+        f"{tuning.trials.tile.count()} trials with other tiles; {tuning.settings}"
+    )
+
+
+def test_blocks(note):
+    model, tunings, spent, makers = flow, {}, {}, {}
     for start, block in {"poor": POOR, "sensible": SENSIBLE}.items():
         graph, began = model(block), time.perf_counter()
         tunings[start] = ng.tune(graph, budget=BUDGETS[start], device="cuda", progress=False)

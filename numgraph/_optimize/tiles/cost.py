@@ -27,8 +27,10 @@ _REGISTERS, _MOST_REGISTERS, _MOST_BLOCKS = 2**16, 255, 16
 _SHARED_BYTE, _ACCESS, _STORED_LINE = 0.65, 11, 180
 #: The cycles to issue a cluster's barrier, and to pass it.
 _CLUSTER_BARRIER = 50, 520
-#: Of a block that streams: the cycles for an access, those that it adds at an edge, and the wait in a round.
-_STREAMED_ACCESS, _STREAMED_ROUND = (5, 30), 400
+#: Of a block that streams: the cycles for an access at an edge, and for a plane to arrive.
+_GUARDED_ACCESS, _LATENCY = 30, 450
+#: A block of up to four warps takes so many times as long as its work explains.
+_SMALL_BLOCK = 1.05
 #: Operations of a core in a second, and what it spends on a thread's wait at a barrier.
 _CPU_OPERATIONS, _CPU_WAIT = 1e9, 30
 
@@ -81,9 +83,9 @@ class _Patch:
         waits = (self.waits * 2 if shape.single else self.waits + self.waits % 2) * (shape.cluster > 1)
         issued = self.instructions + self.edges * edgy + waits * _CLUSTER_BARRIER[0]
         if shape.planes:
-            issued += self.accesses * (_STREAMED_ACCESS[0] + _STREAMED_ACCESS[1] * edgy) / shape.depth
+            issued += self.accesses * _GUARDED_ACCESS * edgy / shape.depth
         busy = max(issued, self.doubles * rates.lanes / rates.float64_lanes) + _SHARED_BYTE * self.moved
-        return busy, waits * _CLUSTER_BARRIER[1] + _STREAMED_ROUND * (shape.planes > 0) / max(shape.depth, 1)
+        return busy, waits * _CLUSTER_BARRIER[1]
 
     def _transfer(self, tiling: Tiling, points: int) -> float:
         """Return the time to load and store one block's tile."""
@@ -97,6 +99,8 @@ class _Patch:
         if math.prod(load.size) * points * (load.loaded + load.stored) <= rates.cached_bytes:
             return cycles
         moved = (load.loaded + load.stored) * owned * (1 + 32 / (tiling.strides[0] * self.itemsize))
+        # Neighbours along z run far apart in time, so not all of a halo is still in the cache.
+        moved += 0.25 * load.loaded * self.count * threads * (shape.planes or load.size[2] > 1)
         return max(cycles, moved * rates.processors * rates.clock / rates.memory_speed)
 
     def timed(self, tiling: Tiling, points: int) -> Tiling | None:
@@ -116,16 +120,20 @@ class _Patch:
         turns = load.turns if tiling.whole else min(shape.depth, load.turns)
         # If all blocks run at once, those at the edges set the time.
         plain = tiling.has_interior(load.has_interior) and blocks > held
-        busy, idle = self._turn(tiling, 1 - plain * (tiling.inner_share if shape.planes else 1))
+        edgy = load.has_interior * (1 - plain * (tiling.inner_share if shape.planes else 1))
+        busy, idle = self._turn(tiling, edgy)
         transfer, rounds = self._transfer(tiling, points), turns * ((shape.planes or 1) + self.lag)
 
         def together(count: int) -> float:
             """Blocks on one multiprocessor hide a part of one another's waits and transfers."""
             turns_of_a_scheduler = -(-count * warps * 32 // rates.lanes) + 0.25
             less, more = sorted((turns_of_a_scheduler * rounds * busy, count * transfer))
+            if shape.planes:
+                return count and math.hypot(less, more, rounds / turns * _LATENCY)
             return count and more + less / count**0.75 + rounds * idle / count**0.5
 
         cycles = blocks // held * together(held) + together(blocks % held)
+        cycles *= _SMALL_BLOCK if warps <= 4 else 1
         if points > 1 and blocks > held:
             # A sweep's next launch, on another stream, takes the multiprocessors that this one leaves idle.
             cycles *= share / blocks
@@ -154,7 +162,9 @@ def untiled_seconds(load: Load, limits: Limits, points: int) -> float:
             (step.work[0] + step.common[0] + 4 * len(step.inputs)) / rates.lanes,
             (step.work[1] + step.common[1]) / rates.float64_lanes,
         )
-        less, more = sorted((work * bool(step.moved) / rates.processors / rates.clock, step.moved / speed))
+        # The neighbours in other planes belong to other blocks, and so are not in a multiprocessor's cache.
+        moved = step.moved * (1.25 if load.reach[2] else 1)
+        less, more = sorted((work * bool(moved) / rates.processors / rates.clock, moved / speed))
         total += cells * (more + 0.4 * less * (speed == rates.memory_speed))
         total += rates.launch * any(any(near) for _, near in step.inputs)
     return max(total, rates.launch)

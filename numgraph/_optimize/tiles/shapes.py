@@ -30,8 +30,8 @@ _THREADS: _Choices = {
 }
 _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 128)
 #: Of a block that streams: its patches, its threads, the planes that it stores, and the most turns.
-_STREAMED_CELLS, _STREAMED_THREADS = ((1, 2), (1, 2, 3, 4, 6, 8), (1,)), ((16, 32, 64), (4, 8, 16), (1,))
-_STREAMED_PLANES, _MOST_STREAMED = (8, 12, 16, 24, 32, 48, 64), 3
+_STREAMED_CELLS, _STREAMED_THREADS = ((1,), (2, 3, 4, 6), (1,)), ((32, 64), (4, 8, 16), (1,))
+_STREAMED_PLANES, _MOST_STREAMED = (8, 12, 16, 24, 32, 48, 64, 80), 2
 
 
 class Step(NamedTuple):
