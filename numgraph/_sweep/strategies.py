@@ -234,6 +234,9 @@ def lanes_and_capacity(
         capacity = min(device.limits.cache_bytes // state, _MOST_CPU_POINTS)
     elif strategy == Strategy.RESIDENT:
         capacity = max(2 * device.limits.processors, _USUALLY_STAGED // staged)
+        if points and program.other_tiles is not None and not tuned.lanes:
+            # Each lane has a graph to instantiate, which takes as long as a short sweep.
+            lanes = min(lanes, max(2, points // capacity))
     elif program.other_tiles is not None:
         capacity = _TILED_THREADS // threads
     else:

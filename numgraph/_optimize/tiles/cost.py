@@ -62,7 +62,7 @@ class _Patch:
         dense = [(step, each) for step, each in zip(load.steps, exchanges) if step.moved]
         self.planes, self.waits = max(each.planes for each in exchanges), sum(e.planes > 0 for e in exchanges)
         self.instructions = sum(self.count * s.work[0] + s.common[0] for s, _ in dense) + 4 * len(load.steps)
-        self.edges = self.count * sum(step.edges for step in load.steps)
+        self.edges = self.count * sum(step.guards + step.choices for step in load.steps)
         self.doubles = sum(self.count * step.work[1] + step.common[1] for step, _ in dense)
         self.moved = sum(each.moved for _, each in dense)
         self.itemsize = max(field.size for step in load.steps for field, _ in step.inputs)
@@ -70,6 +70,8 @@ class _Patch:
         widest = max(sum(max(field.size, 4) for field, _ in step.inputs) for step in load.steps)
         # The compiler interleaves the arithmetic of up to eight cells.
         temporaries = max(sum(step.work) for step in load.steps) * (min(self.count, 8) - 1) // 15
+        # A choice along x keeps both values alive across a row of the patch.
+        temporaries += self.count * cells[0] * max(step.choices for step in load.steps) // 16
         held, self.lag = load.queues[streamed - 1] if streamed else (load.held, 0)
         self.registers = (self.count * held + widest) // 4 + temporaries + 11
         if streamed:

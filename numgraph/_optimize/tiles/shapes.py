@@ -41,8 +41,9 @@ class Step(NamedTuple):
     #: Instructions and float64 ones, for each cell and for each thread.
     work: tuple[int, int]
     common: tuple[int, int]
-    #: The instructions that a cell needs besides, in a block that meets an edge.
-    edges: int
+    #: What a cell needs besides in a block that meets an edge: guards of stores, and choices between inputs.
+    guards: int
+    choices: int
     #: The bytes that a launch of its own would move for each cell. There are none if it is sparse.
     moved: int
 
@@ -80,7 +81,8 @@ def load_of(stencil: Stencil, turns: int) -> Load:
                 tuple(sorted(inputs_of(dense or stage.parts, tile, None))),
                 (sum(part.work[0] for part in dense), sum(part.work[1] for part in dense)),
                 (sum(part.common[0] for part in dense), sum(part.common[1] for part in dense)),
-                guards + len(choices) - len({pointer for pointer, _, _ in choices}),
+                guards,
+                len(choices) - len({pointer for pointer, _, _ in choices}),
                 sum(field.size for field, _ in reaches),
             )
         )
