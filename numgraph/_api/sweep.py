@@ -147,7 +147,7 @@ def sweep(
     device : {"cuda", "cuda:1", "cpu"}, optional
         As for `Graph.instantiate`.
     strategy : {"auto", "resident", "batch", "update"}
-        All give the same bits. "resident" keeps a point in one block's shared memory, "batch" serves
+        All give the same bits. "resident" keeps a point in one block or one cluster, "batch" serves
         many points with each launch, and "update" serves any graph.
     tuning : Tuning, optional
         The settings that `ng.tune` found. A model function is also given `tuning.arguments`.
