@@ -174,9 +174,9 @@ def in_python(kernel, steps):
 
 
 @pytest.mark.parametrize("case", [*SPELLINGS, *OBSTACLES])
-def test_a_loop_is_tiled_exactly_if_its_accesses_are_bounded(case):
+def test_a_loop_is_tiled_exactly_if_its_accesses_are_bounded(device, case):
     kernel = kernel_of(*(SPELLINGS | OBSTACLES)[case])
-    with any_tiles(0), swapping(kernel).instantiate("cpu") as sim:
+    with any_tiles(0), swapping(kernel).instantiate(device) as sim:
         sim.run()
         assert_array_equal([sim.read("u"), sim.read("out")], in_python(kernel, 12))
         _, how, notes = sim.explain().iloc[0]
@@ -196,7 +196,7 @@ def test_a_fault_in_a_source_is_still_reported(device):
         for t in g.loop(20):
             relax[LAUNCH](u, t % 2)
             u[9, 9] = 100 // (t - 11)
-    with any_tiles(0), g.instantiate(device) as sim, pytest.raises(ZeroDivisionError):
+    with any_tiles(0), g.instantiate(device) as sim, pytest.raises(ZeroDivisionError, match="of a fill"):
         assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
         sim.run()
 
@@ -241,7 +241,31 @@ def test_statements_about_single_cells_are_tiled(device, dtype):
         assert_array_equal(sim.read("u"), simulate(*map(np.copy, data), shift, range(30)))
 
 
-def test_a_flat_array_with_no_read_of_the_centre_is_a_lattice():
+@cuda.jit
+def inflow(u, out, wall):
+    i, j = cuda.grid(2)
+    if 0 < i < u.shape[0] and j < u.shape[1]:
+        out[i, j] = u[i - 1, j]
+        if i == 1:
+            out[0, j] = (u[0, j - 1] + wall[1, j - 1] + wall[0, j - 2]) % 1009
+
+
+def test_a_wall_may_read_more_neighbours_than_the_bulk(device):
+    u, wall = first(), first(seed=1)
+    with ng.Graph() as g:
+        a, b, c = g.array(u, name="u"), g.array(u), g.array(wall)
+        for t in g.loop(12):
+            inflow[LAUNCH](a, b, c)
+            a, b = b, a
+    for t in range(12):
+        u = np.vstack([(np.roll(u[0] + wall[1], 1) + np.roll(wall[0], 2)) % 1009, u[:-1]])
+    with any_tiles(0), g.instantiate(device) as sim:
+        sim.run()
+        assert sim.explain().how[0] == "tiled"
+        assert_array_equal(sim.read("u"), u)
+
+
+def test_a_flat_array_with_no_read_of_the_centre_is_a_lattice(device):
     lines = ["def step(u, out):", " k = cuda.grid(1)", " if 0 < k // 34 < 20 and 0 < k % 34 < 33:"]
     kernel = kernel_from([*lines, "  out[k] = (u[k - 1] + u[k + 1] + u[k - 34] + u[k + 34]) % 1009"])
     u = first()
@@ -252,14 +276,14 @@ def test_a_flat_array_with_no_read_of_the_centre_is_a_lattice():
             a, b = b, a
     for t in range(12):
         u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) % 1009
-    with any_tiles(0), g.instantiate("cpu") as sim:
+    with any_tiles(0), g.instantiate(device) as sim:
         sim.run()
         assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
         assert_array_equal(sim.read("u"), u.ravel())
 
 
 @pytest.mark.parametrize("branch_first", [False, True])
-def test_a_look_at_the_second_buffer_before_a_pass_sees_the_last_one(branch_first):
+def test_a_look_at_the_second_buffer_before_a_pass_sees_the_last_one(device, branch_first):
     kernel = kernel_of("out[i, j] = (u[i - 1, j] + u[i, j]) % 1009")
     with ng.Graph() as g:
         u, out, seen = g.array(first()), g.array(first()), g.zeros(4, np.int64, "seen")
@@ -277,7 +301,7 @@ def test_a_look_at_the_second_buffer_before_a_pass_sees_the_last_one(branch_firs
     states = [first()]
     for _ in range(60):
         states.append((np.roll(states[-1], 1, 0) + states[-1]) % 1009)
-    with any_tiles(0), g.instantiate("cpu") as sim:
+    with any_tiles(0), g.instantiate(device) as sim:
         sim.run()
         assert sim.explain().how[0] == "tiled", sim.explain().notes[0]
         assert list(sim.read("seen")) == [0, *(state[5, 5] for state in states[19::20])]

@@ -81,6 +81,10 @@ class Op:
         return dataclasses.replace(self, **changes)
 
 
+#: The label of the argument through which a generated launch gets the value of a fill.
+FILLED = "the value of a fill"
+
+
 class Role(enum.StrEnum):
     """How an argument reaches its kernel."""
 

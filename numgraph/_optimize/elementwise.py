@@ -37,11 +37,11 @@ def operands_of(op: ops.Op) -> list[ops.Argument] | None:
     if isinstance(op, ops.Copy) and not overlap(op.dst, op.src):
         source = ops.Argument("the source of a copy", ops.Role.RECORD, broadcast(op.src, op.dst.shape))
     elif isinstance(op, ops.Fill) and isinstance(op.value, bytes):
-        source = ops.Argument("the value of a fill", ops.Role.BYTES, op.value)
+        source = ops.Argument(ops.FILLED, ops.Role.BYTES, op.value)
     elif isinstance(op, Statement) and op.dst.dtype.kind in "biuf":
-        source = ops.Argument("the value of a fill", ops.Role.SCALAR, op.loading())
+        source = ops.Argument(ops.FILLED, ops.Role.SCALAR, op.loading())
     elif isinstance(op, ops.Fill) and op.dst.dtype.kind in "biuf":
-        source = ops.Argument("the value of a fill", ops.Role.SCALAR, op.value)
+        source = ops.Argument(ops.FILLED, ops.Role.SCALAR, op.value)
     else:
         return None
     arrays = [op.dst, *([source.value] if source.role == ops.Role.RECORD else [])]

@@ -12,7 +12,7 @@ import numpy as np
 
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind
 from numgraph._graph.expr import Term
-from numgraph._graph.ops import Launch
+from numgraph._graph.ops import FILLED, Launch
 from numgraph._kernel.cells.patch import Patch
 from numgraph._kernel.code import RegionCode
 from numgraph._kernel.faults import STATUS, Fault, Site
@@ -242,7 +242,10 @@ class _Binder(Arithmetic):
             self.emit("leave", "b1", self.negated(self.value(step.guard)[0]))
         args = [self._slot(slot, launch) for slot in code.slots]
         if self.faults:
-            site = Site(f"an argument of a launch of {code}", step.line)
+            fills = any(argument.label == FILLED for argument in launch.arguments)
+            site = Site(
+                "an expression of a fill node" if fills else f"an argument of a launch of {code}", step.line
+            )
             self.emit("leave", "b1", self.negated(self._sound(self.literal("b1", True), site)))
         returned = self.emit("call", "i4", *args)
         if (self.settings.checked or code.options.debug) and not isinstance(code, RegionCode):

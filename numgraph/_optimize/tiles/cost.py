@@ -60,7 +60,8 @@ class _Patch:
         self.load, self.limits, self.count = load, limits, math.prod(cells)
         exchanges = [_exchange(step.inputs, cells, streamed > 0) for step in load.steps]
         dense = [(step, each) for step, each in zip(load.steps, exchanges) if step.moved]
-        self.planes, self.waits = max(each.planes for each in exchanges), sum(e.planes > 0 for e in exchanges)
+        planes = [_exchange(step.all_inputs, cells, streamed > 0).planes for step in load.steps]
+        self.planes, self.waits = max(planes), sum(map(bool, planes))
         self.instructions = sum(self.count * s.work[0] + s.common[0] for s, _ in dense) + 4 * len(load.steps)
         self.edges = self.count * sum(step.guards + step.choices for step in load.steps)
         self.doubles = sum(self.count * step.work[1] + step.common[1] for step, _ in dense)

@@ -84,5 +84,5 @@ def element_task(item: Item) -> Task | None:
     one = ((0, 0),) * 3
     accesses = [Access(n, a.itemsize, not n, False, one, 0, (0, 0, 0), (), 1) for n, a in enumerate(arrays)]
     arguments = [ops.Argument("an element", ops.Role.RECORD, a, not n) for n, a in enumerate(arrays)]
-    arguments += (ops.Argument("the value of a fill", ops.Role.SCALAR, term) for term in numbers)
+    arguments += (ops.Argument(ops.FILLED, ops.Role.SCALAR, term) for term in numbers)
     return task_from(item, module, slots, arguments, accesses, len(arrays))

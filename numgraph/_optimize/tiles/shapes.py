@@ -37,7 +37,9 @@ _STREAMED_PLANES, _MOST_STREAMED = (8, 12, 16, 24, 32, 48, 64, 80), 2
 class Step(NamedTuple):
     """A stage, as the cost model sees it."""
 
+    #: What most cells read, and what any cell does.
     inputs: tuple[Input, ...]
+    all_inputs: tuple[Input, ...]
     #: Instructions and float64 ones, for each cell and for each thread.
     work: tuple[int, int]
     common: tuple[int, int]
@@ -79,6 +81,7 @@ def load_of(stencil: Stencil, turns: int) -> Load:
         steps.append(
             Step(
                 tuple(sorted(inputs_of(dense or stage.parts, tile, None))),
+                tuple(sorted(inputs_of(stage.parts, tile, None))),
                 (sum(part.work[0] for part in dense), sum(part.work[1] for part in dense)),
                 (sum(part.common[0] for part in dense), sum(part.common[1] for part in dense)),
                 guards,

@@ -46,6 +46,8 @@ class Stages:
             Slot("i8*", SlotPart.NULL) if parameter in stage.state else code.slots[slot]
             for parameter, slot in enumerate(task.source.slots)
         ]
+        needed = planes_of(inputs_of(parts, tiling.tile, interior), tiling.tile)
+        assert sum(field.size for field, _ in needed) * tiling.tile.slots <= tiling.side
         planes = self.planes.replace(
             address=tiling.padding + side * (tiling.side + tiling.padding), shape=(1,)
         )
