@@ -245,9 +245,9 @@ def test_statements_about_single_cells_are_tiled(device, dtype):
 def inflow(u, out, wall):
     i, j = cuda.grid(2)
     if 0 < i < u.shape[0] and j < u.shape[1]:
-        out[i, j] = u[i - 1, j]
-        if i == 1:
-            out[0, j] = (u[0, j - 1] + wall[1, j - 1] + wall[0, j - 2]) % 1009
+        out[i, j] = u[i - 1, j] + wall[i, j]
+        if i == 1 and j > 1:
+            out[0, j] = wall[1, j - 1] + wall[0, j - 2]
 
 
 def test_a_wall_may_read_more_neighbours_than_the_bulk(device):
@@ -258,7 +258,7 @@ def test_a_wall_may_read_more_neighbours_than_the_bulk(device):
             inflow[LAUNCH](a, b, c)
             a, b = b, a
     for t in range(12):
-        u = np.vstack([(np.roll(u[0] + wall[1], 1) + np.roll(wall[0], 2)) % 1009, u[:-1]])
+        u[1:], u[0, 2:] = u[:-1] + wall[1:], wall[1, 1:-1] + wall[0, :-2]
     with any_tiles(0), g.instantiate(device) as sim:
         sim.run()
         assert sim.explain().how[0] == "tiled"
