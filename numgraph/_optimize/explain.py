@@ -33,8 +33,9 @@ def _constants(task: Task) -> list[str]:
 
 
 def _tiled(loop: TiledLoop, item: Item) -> list[str]:
-    shape, rank = loop.tiling.shape, loop.stencil.rank
-    cells = " x ".join(str(a * b) for a, b in [*zip(shape.cells, shape.threads)][rank - 1 :: -1])
+    shape = loop.tiling.shape
+    axes = 2 if shape.planes else loop.stencil.rank
+    cells = " x ".join(map(str, reversed(loop.tiling.tile.widths[:axes])))
     holder = f"One cluster of {shape.cluster} blocks" if shape.cluster > 1 else "One block"
     halo, steps = max(map(max, loop.tiling.halos)), loop.depth * loop.stencil.period
     where = (
@@ -43,8 +44,7 @@ def _tiled(loop: TiledLoop, item: Item) -> list[str]:
         else f"A tile has {cells} cells with a halo of {halo}"
     )
     if shape.planes:
-        face = cells.partition(" x ")[2]
-        where = f"A block streams through {shape.planes} planes of {face} cells with a halo of {halo}"
+        where = f"A block streams through {shape.planes} planes of {cells} cells with a halo of {halo}"
     task = next(task for task in loop.tasks if task.item.serial == item.serial)
     return [
         *_constants(task),

@@ -44,10 +44,10 @@ def merged(
         if isinstance(op, ops.Read) and not op.src.picks and uses[op.element.data] == 1 and free(item):
             reads.append(item)
             continue
-        if isinstance(op, ops.Read) and op.src.picks and not origins_in(item) & _elements(reads):
+        sources = {read.op.element.data: read.op.src for read in reads if isinstance(read.op, ops.Read)}
+        if isinstance(op, ops.Read) and op.src.picks and origins_in(item).isdisjoint(sources):
             yield item, (item,)
             continue
-        sources = {read.op.element.data: read.op.src for read in reads if isinstance(read.op, ops.Read)}
         value = op.value if isinstance(op, ops.Fill) and op.dst.size == 1 and free(item) else None
         if reads and isinstance(op, ops.Fill) and isinstance(value, Term) and sources.keys() <= value.origins:
             yield (
@@ -58,10 +58,6 @@ def merged(
             yield from ((each, (each,)) for each in (*reads, item))
         reads = []
     yield from ((read, (read,)) for read in reads)
-
-
-def _elements(reads: Iterable[Item]) -> set[Origin]:
-    return {read.op.element.data for read in reads if isinstance(read.op, ops.Read)}
 
 
 def _numbered(value: Term, origins: list[Origin]) -> Term:

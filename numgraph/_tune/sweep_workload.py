@@ -120,7 +120,7 @@ class SweepWorkload(Workload):
         """Do nothing: what a sweep compiles depends on the strategy that it takes."""
 
     def domains(self, candidate: Configuration, passes: int | None) -> list[Domain]:
-        size, limits = len(self._span), self.device.limits
+        size, limits = self.points, self.device.limits
         barred = ("auto",) if limits.warp > 1 else ("auto", "resident")
         found: dict[Setting, list[Any]] = {Setting.STRATEGY: [s for s in STRATEGIES if s not in barred]}
         if size > 1:

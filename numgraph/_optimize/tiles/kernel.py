@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from numgraph._config import LaunchConfig
-from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, new_array
+from numgraph._graph.arrays import ArrayRef, Storage
 from numgraph._graph.blueprint import Item
 from numgraph._graph.expr import Term
 from numgraph._kernel.code import Options
 from numgraph._optimize import writer
 from numgraph._optimize.region import Extent, Region, outline_inner
 from numgraph._optimize.tiles.shapes import Tiling
-from numgraph._optimize.tiles.stages import Stages
+from numgraph._optimize.tiles.stages import Stages, scratch
 from numgraph._optimize.tiles.stencil import Stencil
 from numgraph._optimize.tiles.writers import StreamWriter, TileWriter
 from numgraph._plan.steps import Settings
-
-_BYTE = np.dtype(np.uint8)
 
 
 class TiledKernel:
@@ -84,5 +80,4 @@ class TiledKernel:
 
 
 def _twin(array: ArrayRef) -> ArrayRef:
-    room = new_array(StorageKind.SCRATCH, (array.span[1] - array.address,), _BYTE)
-    return array.replace(storage=room.storage, address=0)
+    return array.replace(storage=scratch(array.span[1] - array.address).storage, address=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from numgraph._config import LaunchConfig
 from numgraph._graph import ops
-from numgraph._graph.arrays import StorageKind, new_array
+from numgraph._graph.arrays import ArrayRef, StorageKind, new_array
 from numgraph._graph.blueprint import Item
 from numgraph._kernel import cache
 from numgraph._kernel.affine import Box, meet
@@ -21,7 +21,9 @@ from numgraph._kernel.types import Slot
 from numgraph._optimize.tiles.shapes import Tiling
 from numgraph._optimize.tiles.stencil import Stage, Stencil, fields_of
 
-_BYTE = np.dtype(np.uint8)
+
+def scratch(nbytes: int) -> ArrayRef:
+    return new_array(StorageKind.SCRATCH, (nbytes,), np.dtype(np.uint8))
 
 
 class Stages:
@@ -30,8 +32,8 @@ class Stages:
     def __init__(self, stencil: Stencil, tiling: Tiling) -> None:
         self.stencil, self.tiling, count = stencil, tiling, math.prod(tiling.tile.cells)
         fields = {*stencil.types, *(s.field(own) for s in stencil.stages for own in self._fields(s.parts))}
-        self.registers = {w: new_array(StorageKind.SCRATCH, (count * w.size,), _BYTE) for w in sorted(fields)}
-        self.planes = new_array(StorageKind.SCRATCH, (tiling.shared_memory + 1,), _BYTE)
+        self.registers = {w: scratch(count * w.size) for w in sorted(fields)}
+        self.planes = scratch(tiling.shared_memory + 1)
 
     def _fields(self, parts: Sequence[Part]) -> list[Field]:
         return sorted({*fields_of(parts), *(field for field, _ in inputs_of(parts, self.tiling.tile, None))})
@@ -39,9 +41,7 @@ class Stages:
     def _launch(self, stage: Stage, interior: Box | None, side: int, waits_first: bool) -> Item:
         task, tiling, code = stage.task, self.tiling, stage.task.code
         parts = tuple(part for part in stage.parts if not interior or meet(part.box, interior))
-        fields = tuple(
-            (own, self.stencil.types[stage.field(own)._replace(plane=0)]) for own in self._fields(parts)
-        )
+        fields = tuple((own, self.stencil.type_of(stage.field(own))) for own in self._fields(parts))
         slots = [
             Slot("i8*", SlotPart.NULL) if parameter in stage.state else code.slots[slot]
             for parameter, slot in enumerate(task.source.slots)

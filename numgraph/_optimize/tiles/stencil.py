@@ -163,6 +163,9 @@ class Stencil:
                     dead[field], passes = part.surely, stage.turn + 1
         return dead, passes
 
+    def type_of(self, field: Field) -> str:
+        return self.types[field._replace(plane=0)]
+
     def cells(self, field: Field) -> Box:
         return all_cells(self.geometries[field.array].sizes)
 

@@ -161,11 +161,8 @@ class TileWriter(writer.Writer):
             return [_TRUE] * len(cells)
         return [f.op("and", f.op("icmp sge", n, first), f.op("icmp slt", n, stop)) for n in cells]
 
-    def _type(self, field: Field) -> str:
-        return self.stencil.types[field._replace(plane=0)]
-
     def _zero(self, field: Field) -> Value:
-        return Value(self._type(field), "zeroinitializer")
+        return Value(self.stencil.type_of(field), "zeroinitializer")
 
     def _registers(self, field: Field) -> list[Value]:
         array = self.stages.registers[field]
@@ -176,11 +173,11 @@ class TileWriter(writer.Writer):
             for register in self._registers(field):
                 self.f.store(self._zero(field), register)
         for field, register, memory in self._each(fields, "source", interior):
-            self.f.store(self.f.load(self._type(field), memory), register)
+            self.f.store(self.f.load(self.stencil.type_of(field), memory), register)
 
     def _store(self, fields: Sequence[Field], interior: Box | None) -> None:
         for field, register, memory in self._each(fields, "target", interior):
-            self.f.store(self.f.load(self._type(field), register), memory)
+            self.f.store(self.f.load(self.stencil.type_of(field), register), memory)
 
     def _count(self, turn: Value) -> None:
         """Give the loop's index the value that it has in this turn of the launch."""
@@ -210,14 +207,17 @@ class StreamWriter(TileWriter):
 
     def _copy(self, to: Sequence[Value], source: Sequence[Value], field: Field) -> None:
         for target, origin in zip(to, source):
-            self.f.store(self.f.load(self._type(field), origin), target)
+            self.f.store(self.f.load(self.stencil.type_of(field), origin), target)
 
     def _work(self) -> None:
         f, count = self.f, math.prod(self.tile.cells)
         self.table = Timetable(self.stencil, self.tiling.shape.depth)
         self.queues = {
             version: [
-                [f.variable(self._type(version.field), self._zero(version.field)) for _ in range(count)]
+                [
+                    f.variable(self.stencil.type_of(version.field), self._zero(version.field))
+                    for _ in range(count)
+                ]
                 for _ in range(length)
             ]
             for version, length in self.table.lengths.items()
