@@ -76,17 +76,11 @@ def square(b):
 
 OWN = ["i", "i % n", "min(i, n - 1)", "max(i, 0)", "i - n", "i if i < n else 0", "itself(i)"]
 OWN += ["i // width * width + i % width", "i + table[1]"]
-OTHERS = [
-    "(i + 1) % n",
-    "i - 1",
-    "min(i + 1, n - 1)",
-    "i if i != 77 else 3",
-    "b[i] % n",
-    "i + table[2] * (i > 0)",
-]
+NEIGHBOURS = ["(i + 1) % n", "i - 1", "min(i + 1, n - 1)", "i + table[2] * (i > 0)"]
+OTHERS = ["i if i != 77 else 3", "b[i] % n"]
 
 
-@pytest.mark.parametrize("index", OWN + OTHERS)
+@pytest.mark.parametrize("index", OWN + NEIGHBOURS + OTHERS)
 def test_kernels_fuse_exactly_when_each_thread_keeps_to_its_own(index):
     kernel = compiled(index)
     with ng.Graph() as g:
@@ -101,8 +95,9 @@ def test_kernels_fuse_exactly_when_each_thread_keeps_to_its_own(index):
         names = {"n": N, "b": b, "table": table_, "width": 13, "itself": int}
         expected += [b[eval(index, names | {"i": i})] for i in range(N)]
     np.testing.assert_array_equal(found, expected)
-    assert [how == "fused" for how in table.how] == [index in OWN] * 2
-    assert (table.how[1] == "alone") == ("not fused with 'square' (at " + __file__ in table.notes[1])
+    how = "fused" if index in OWN else "tiled" if index in NEIGHBOURS else "alone"
+    assert list(table.how) == [how] * 2
+    assert (how == "alone") == ("not fused with 'square' (at " + __file__ in table.notes[1])
 
 
 def test_a_grid_stride_loop_runs_inside_its_kernel(device):
