@@ -145,7 +145,7 @@ class CudaDevice(Context):
         return build_entry(step.stub, self.limits.arch).registers
 
     def resources(self, step: Call) -> dict[str, float]:
-        from numgraph._cuda.measure import resources
+        from numgraph._cuda.resources import resources
 
         return resources(self, step)
 

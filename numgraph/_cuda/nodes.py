@@ -12,6 +12,7 @@ from typing import Any
 from numgraph._cuda.device import CudaDevice
 from numgraph._driver import interop
 from numgraph._driver.calls import call, cu
+from numgraph._driver.capture import StreamCapture
 from numgraph._driver.context import Resource
 from numgraph._errors import DeviceError
 from numgraph._graph import ops
@@ -224,30 +225,29 @@ class CaptureNode(Node):
 
     def _capture(self) -> Resource:
         device, op = self.device, self.step.op
-        non_blocking = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        stream = Resource(device, call("cuStreamCreate", non_blocking), "cuStreamDestroy")
+        capture = StreamCapture(device)
         views = [
             View(a, self.placement.address(a), device.ordinal, self.placement.keep, lambda: None)
             for a in op.operands
         ]
-        offered = interop.CaptureStream(int(stream.handle))
+        offered = interop.CaptureStream(capture.stream)
         with interop.private_cupy_memory(offered) as pool:
-            call("cuStreamBeginCapture", stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            capture.begin()
             try:
                 returned = op.fn(offered, *views)
             finally:
-                code, graph = cu.cuStreamEndCapture(stream.handle)
-                captured = None if code else Resource(device, graph, "cuGraphDestroy")
+                idle, captured = capture.is_idle(), capture.end()
         name = getattr(op.fn, "__name__", op.fn)
         if captured is None:
             raise DeviceError(
-                f"the work of {name!r} could not be captured ({code.name}); it must not wait for the GPU"
+                f"the work of {name!r} could not be captured ({capture.failure}); "
+                "it must not wait for the GPU"
             )
-        if call("cuGraphGetNodes", graph, 0)[1] == 0:
+        if idle:
             raise DeviceError(
                 f"{name!r} put no work on the stream that it was given, so its work would not repeat"
             )
-        captured.keep = returned, pool, stream
+        captured.keep = returned, pool, capture
         return captured
 
     def add(self, graph: Any, deps: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Work that was captured from a stream, with the addresses in it that may have to move."""
+"""Stream capture, and the addresses in captured work that may have to move."""
 
 from __future__ import annotations
 
@@ -20,6 +20,36 @@ _BUFFER, _BUFFER_SIZE = 1, 2
 
 class Unrepeatable(Exception):
     """What the work does that a body cannot, in words that follow "it"."""
+
+
+class StreamCapture:
+    """A stream whose work between `begin` and `end` becomes a graph, and does not run."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        with context:
+            handle = call("cuStreamCreate", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._stream, self.stream = Resource(context, handle, "cuStreamDestroy"), int(handle)
+        #: The name of the error that spoilt the last capture.
+        self.failure = ""
+
+    def begin(self) -> None:
+        with self._context:
+            call("cuStreamBeginCapture", self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+    def is_idle(self) -> bool:
+        """Whether the capture is sound, and holds no work yet."""
+        with self._context:
+            code, status, _, graph, *_ = cu.cuStreamGetCaptureInfo(self.stream)
+            sound = not code and status == cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+            return sound and not call("cuGraphGetNodes", graph, 0)[1]
+
+    def end(self) -> Resource | None:
+        """Return what has been captured, or `None` if something has spoilt the capture."""
+        with self._context:
+            code, graph = cu.cuStreamEndCapture(self.stream)
+            self.failure = code.name if code else ""
+            return None if code else Resource(self._context, graph, "cuGraphDestroy")
 
 
 def _sizes(struct: Any) -> Iterator[int]:

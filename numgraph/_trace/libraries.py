@@ -16,8 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from numgraph._driver.calls import call, cu
-from numgraph._driver.capture import Captured, Unrepeatable
+from numgraph._driver.capture import Captured, StreamCapture, Unrepeatable
 from numgraph._driver.context import Context, Resource, open_context
 from numgraph._errors import GraphError, Line, refusal, user_line
 from numgraph._graph import ops
@@ -63,18 +62,15 @@ def _is_temporary(address: int, scope: Any) -> bool:
 class _Lease:
     """A stream that one loop has to itself. PyTorch keeps memory for each stream, so they are used again."""
 
-    _spare: ClassVar[dict[tuple[Context, int | None], list[Resource]]] = {}
+    _spare: ClassVar[dict[tuple[Context, int | None], list[StreamCapture]]] = {}
 
     def __init__(self, context: Context) -> None:
         spare = self._spare.setdefault((context, context.incarnation()), [])
         try:
-            stream = spare.pop()
+            self.capture = spare.pop()
         except IndexError:
-            with context:
-                handle = call("cuStreamCreate", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            stream = Resource(context, handle, "cuStreamDestroy")
-        self.handle = stream.handle
-        weakref.finalize(self, spare.append, stream)
+            self.capture = StreamCapture(context)
+        weakref.finalize(self, spare.append, self.capture)
 
 
 class _Capture:
@@ -85,7 +81,8 @@ class _Capture:
         self.keep: dict[Any, Any] = scope.owner.library_keep
         if "stream" not in self.keep:
             self.keep["stream"] = _Lease(self._context)
-        self.stream, self.ordinal = int(self.keep["stream"].handle), self._context.ordinal
+        self.gathered: StreamCapture = self.keep["stream"].capture
+        self.stream, self.ordinal = self.gathered.stream, self._context.ordinal
         self.calls: list[Any] = []
         self._objects = list(objects)
         arrays = (array for each in self._objects if (array := array_or_none(each)) is not None)
@@ -115,16 +112,6 @@ class _Capture:
             )
         return known[key].memory
 
-    def begin(self) -> None:
-        with self._context:
-            call("cuStreamBeginCapture", self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-
-    def end(self) -> Resource | None:
-        """Return what has been captured, or `None` if something has spoilt the capture."""
-        with self._context:
-            code, graph = cu.cuStreamEndCapture(self.stream)
-            return None if code else Resource(self._context, graph, "cuGraphDestroy")
-
     def _pointer(self, address: int) -> ArrayRef | None:
         array = next((array for array in self._arrays if array.span[0] <= address < array.span[1]), None)
         return None if array is None else ArrayRef(array.storage, address, (1,), (1,), _BYTE)
@@ -142,13 +129,11 @@ class _Capture:
         )
 
     def flush(self, builder: Any, line: Line) -> None:
+        if self._busy or self.gathered.is_idle():
+            return
+        captured, calls, self.calls = self.gathered.end(), self.calls, []
+        self.gathered.begin()
         with self._context:
-            code, status, _, graph, *_ = cu.cuStreamGetCaptureInfo(self.stream)
-            sound = not code and status == cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
-            if self._busy or (sound and not call("cuGraphGetNodes", graph, 0)[1]):
-                return
-            captured, calls, self.calls = self.end(), self.calls, []
-            self.begin()
             if captured is None:
                 raise unrepeatable("reads from the GPU, or waits for it", line)
             if builder is not self._builder:
@@ -180,11 +165,11 @@ def capturing(scope: Any, objects: Iterable[Any]) -> Iterator[None]:
     recording.captured_at = scope.owner.line
     try:
         with interception.diverted(capture):
-            capture.begin()
+            capture.gathered.begin()
             try:
                 yield
             finally:
-                capture.end()
+                capture.gathered.end()
     finally:
         recording.capture = None
 

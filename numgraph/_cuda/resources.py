@@ -1,4 +1,4 @@
-"""Time between events, and what a kernel takes of the GPU."""
+"""What a kernel takes of the GPU: registers, memory and occupancy."""
 
 from __future__ import annotations
 
