@@ -174,3 +174,27 @@ def test_a_value_cannot_be_carried_to_the_next_pass():
         for _ in ng.loop(9):
             add[1, 4](a, (a - old).max())
             old = a.copy_to_host()
+
+
+def test_values_from_before_and_after_a_destroy_stay_apart(device):
+    g = ng.Graph()
+    a, b, out = g.array(np.ones(3)), g.array(np.full(3, 10.0)), g.zeros(3)
+    node = g.fill(out, 5.0)
+    earlier = a.copy_to_host()
+    node.destroy()
+    out[...] = earlier + b
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert sim.read(out).tolist() == [11, 11, 11]
+
+
+def test_elements_from_before_and_after_a_destroy_stay_apart(device):
+    g = ng.Graph()
+    numbers, rows = g.array(np.arange(2)), g.array(np.array([[1, 1], [2, 2]]))
+    node = g.fill(rows, 5)
+    i = numbers[0]
+    node.destroy()
+    rows[i] = rows[numbers[1]]
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert sim.read(rows).tolist() == [[2, 2], [2, 2]]

@@ -169,7 +169,7 @@ class Carrier:
 
     def read(self, path: str, scope: Scope, number: int, first: Term | None = None) -> tuple[Item, Expr]:
         """Return a read for the present end of `scope`, which has had `number` of them there."""
-        place = scope.depth, -1 - number - _MOST_CARRIED * len(scope.nodes)
+        place = scope.depth, -1 - number - _MOST_CARRIED * scope.end
         origin = Origin(
             OriginKind.ELEMENT, self.node.line, scope.serial, place, scope.original is not None, next_serial()
         )

@@ -43,6 +43,8 @@ class Scope:
         #: In a loop's later passes: the scope that the first pass built at this place.
         self.original = original
         self.nodes: list[DraftNode] = []
+        #: How many more it has had, which the user has destroyed.
+        self.destroyed = 0
         #: The reads and assignments of carried numbers that come before its nodes, and after them.
         self.head: list[Item] = []
         self.tail: list[Item] = []
@@ -70,9 +72,14 @@ class Scope:
         """The scope that stays in the graph, of which this one may be a repetition."""
         return self if self.original is None else self.original.first
 
+    @property
+    def end(self) -> int:
+        """The position of the next node. What is made at different positions must never be taken for one."""
+        return len(self.nodes) + self.destroyed
+
     def private(self, purpose: Any, shape: tuple[int, ...], dtype: np.dtype) -> ArrayRef:
         """Return an array of numgraph's own for the present end of this scope: the same one in every pass."""
-        key, shared = (len(self.nodes), purpose, shape, dtype), self.first.shared
+        key, shared = (self.end, purpose, shape, dtype), self.first.shared
         if key not in shared:
             # What lies outside loops may have to outlast a pause.
             shared[key] = new_array(
@@ -86,7 +93,7 @@ class Scope:
     def origin(self, kind: OriginKind) -> Origin:
         """Mark the present end of this scope as the place where a value arises."""
         serial = next_serial() if kind == OriginKind.ELEMENT else -1
-        place = self.depth, len(self.nodes)
+        place = self.depth, self.end
         return Origin(kind, user_line(), self.serial, place, self.original is not None, serial)
 
     def sees(self, origin: Origin) -> bool:

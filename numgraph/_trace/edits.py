@@ -113,6 +113,7 @@ def destroy(node: DraftNode) -> None:
     except GraphError:
         node.scope.nodes.insert(position, node)
         raise
+    node.scope.destroyed += 1
     # What it would have carried keeps its first value.
     following = node.scope.nodes[position : position + 1]
     if following:
