@@ -370,3 +370,31 @@ def test_a_clock_costs_no_launch_in_each_pass(device, kernel, in_an_array):
         if isinstance(step, Call | Control)
     ]
     assert sum(kernel.__name__ not in name for name in launches) < 15
+
+
+def test_nodes_that_are_added_later_see_the_first_value_of_a_destroyed_loops_number(device):
+    with ng.Graph() as g:
+        out, x = g.zeros(1), ng.variable(1.0)
+        for _ in (loop := g.loop(3)):
+            x = x + 1
+        loop.destroy()
+        out[0] = x
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert sim.read(out).tolist() == [1]
+
+
+def test_a_loop_can_be_destroyed_between_the_arms_of_a_later_branch(device):
+    with ng.Graph() as g:
+        out, x, y = g.zeros(2), ng.variable(1.0), ng.variable(2.0)
+        for _ in (loop := g.loop(3)):
+            x = x + 1
+        with g.when(g.param("flag", False)):
+            y = y + 1
+        loop.destroy()
+        with g.otherwise():
+            y = y + 5
+        out[0], out[1] = x, y
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert sim.read(out).tolist() == [1, 7]

@@ -115,11 +115,10 @@ def destroy(node: DraftNode) -> None:
         raise
     node.scope.destroyed += 1
     # What it would have carried keeps its first value.
-    following = node.scope.nodes[position : position + 1]
-    if following:
-        following[0].before = (*node.before, *node.behind, *following[0].before)
+    if position:
+        node.scope.nodes[position - 1].behind += (*node.before, *node.behind)
     else:
-        node.scope.tail[:0] = (*node.before, *node.behind)
+        node.scope.head += (*node.before, *node.behind)
     if isinstance(op, ops.Allocate | ops.Free):
         del lifetimes[op.array.storage][type(op)]
     node.retire()
