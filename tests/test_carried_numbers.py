@@ -398,3 +398,14 @@ def test_a_loop_can_be_destroyed_between_the_arms_of_a_later_branch(device):
     with g.instantiate(device) as sim:
         sim.run()
         assert sim.read(out).tolist() == [1, 7]
+
+
+def test_a_number_that_is_called_variable_has_a_cell_of_its_own(device):
+    with ng.Graph() as g:
+        variable = ng.variable(0, name="variable")
+        for _ in ng.loop(4):
+            variable = variable + 0.5
+        ng.variable(7.0, name="other")
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert (sim.read("variable"), sim.read("other")) == (2, 7)

@@ -164,7 +164,8 @@ class Carrier:
             if reading is not None and stays and reading.cell.array.storage not in taken:
                 each.cell = reading.cell
             else:
-                each.cell = Cell(scope.private((path, each.kind[1]), (), each.kind[0]), each.kind[1])
+                dtype, weak = each.kind
+                each.cell = Cell(scope.private(("carried", path, weak), (), dtype), weak)
         return each.cell
 
     def read(self, path: str, scope: Scope, number: int, first: Term | None = None) -> tuple[Item, Expr]:
