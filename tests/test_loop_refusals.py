@@ -96,6 +96,27 @@ def a_global(g, u, out):
         calls += 1
 
 
+class Log:
+    def write(self, t):
+        pass
+
+
+@refused("changes from one pass .*bound method Log.write")
+def a_method_of_objects_that_trade_places(g, u, out):
+    even, odd = Log(), Log()
+    for t in g.loop(10):
+        g.callback(even.write, t)  # here
+        even, odd = odd, even
+
+
+@refused("changes from one pass .*<lambda>")
+def a_keyword_default_that_alternates(g, u, out):
+    even, odd = Log(), Log()
+    for t in g.loop(10):
+        g.callback(lambda t, *, log=even: log.write(t), t)  # here
+        even, odd = odd, even
+
+
 @refused("`n` changes")
 def a_counter_from_enumerate(g, u, out):
     for n, t in enumerate(g.loop(10)):  # here

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from types import CellType
+from types import CellType, MethodType
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, functools.partial) and isinstance(b, functools.partial):
         parts = [(each.func, *each.args, *itertools.chain(*each.keywords.items())) for each in (a, b)]
         return len(parts[0]) == len(parts[1]) and all(map(same, *parts))
+    if isinstance(a, MethodType) and isinstance(b, MethodType):
+        return same(a.__self__, b.__self__) and same(a.__func__, b.__func__)
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return a is b
     return bool(a is b or a == b or _same_function(a, b))
@@ -51,9 +53,8 @@ def _same_function(a: Any, b: Any) -> bool:
     if not hasattr(a, "__closure__") or getattr(b, "__code__", None) is not a.__code__:
         return False
     cells = zip(a.__closure__ or (), b.__closure__ or ())
-    return all(x is y or _hold_the_same(x, y) for x, y in cells) and all(
-        map(same, a.__defaults__ or (), b.__defaults__ or ())
-    )
+    defaults = [(*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()) for f in (a, b)]
+    return all(x is y or _hold_the_same(x, y) for x, y in cells) and all(map(same, *defaults))
 
 
 def _hold_the_same(a: CellType, b: CellType) -> bool:
