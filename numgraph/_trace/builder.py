@@ -60,7 +60,7 @@ class Builder(Draft):
         self._blocks.append(block)
 
     def end_recording(self, error: BaseException | None) -> None:
-        if len(self._blocks) == 1 and self.scope is not self._entered_at:
+        if self.in_last_block and self.scope is not self._entered_at:
             self.end_watches()
         self._blocks.pop().close()
         if self._blocks:

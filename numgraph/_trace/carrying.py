@@ -231,9 +231,9 @@ class LoopCarrier(Carrier):
 
     def __init__(self, node: DraftNode, before: Reachable) -> None:
         super().__init__(node)
-        self.block = before.body
+        self.block = before.block
         self._before, self._now, self._initial = before, before, self.initial_values(before)
-        self._loop_variables = bytecode.loop_variables(before.body.frames[-1])
+        self._loop_variables = bytecode.loop_variables(before.block.frames[-1])
         self._replaced: list[tuple[Place, Any, Expr]] = []
         #: For each read at the head of a pass: the path that it is for.
         self.paths: dict[Origin, str] = {}

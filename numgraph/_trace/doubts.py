@@ -193,11 +193,11 @@ def check_aliases(
 
 def _matters(before: Reachable, after: Reachable, path: str, frame: FrameType) -> bool:
     name, old, new = _variable(path), before.found.get(path), after.found.get(path)
-    if name in before.body.rebinds:
+    if name in before.block.rebinds:
         if path != name or old is None:
             return False
         was_none = old.value is None and bytecode.read_later(frame, name)
-        return was_none or bytecode.read_elsewhere(frame, name, before.body.names)
+        return was_none or bytecode.read_elsewhere(frame, name, before.block.names)
     if new is None or (old is not None and old.value is not None):
         return True
     # A kernel, an array or a property that is made on first use is the same whichever way the branch goes.

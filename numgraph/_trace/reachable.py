@@ -115,7 +115,7 @@ class Reachable:
     """The state that a block can reach at one moment."""
 
     def __init__(self, block: Block) -> None:
-        self.body, walk = block, block.walk()
+        self.block, walk = block, block.walk()
         self.found = {found.path: found for found in walk.found}
         #: Whether there was too much to look at.
         self.cut = walk.cut
@@ -137,7 +137,7 @@ class Reachable:
         return {path: found.value for path, found in self.found.items() if is_a(found.value, Expr)}
 
     def place(self, path: str) -> Place:
-        roots = _roots(self.body.frames, self.body.names)
+        roots = _roots(self.block.frames, self.block.names)
         return Place(self.found[path], {name: root[:2] for name, root in roots.items()})
 
     def changes_since(self, earlier: Reachable) -> Iterator[tuple[str, str]]:
