@@ -103,6 +103,23 @@ def test_names_handles_and_later_updates_follow(device, upload):
         assert gone() is None
 
 
+@pytest.mark.parametrize("rows", [slice(1, 2), slice(1, 3)], ids=["within", "across its end"])
+def test_a_part_of_a_new_array_can_be_replaced_in_turn(rows):
+    g, (first, second, third) = ng.Graph(), np.zeros((3, 3, 4))
+    handles = [g.bind(row) for row in first]
+    for handle, amount in zip(handles, (1.0, 10.0, 100.0)):
+        g.launch(add, WARP, handle, amount)
+    with g.instantiate("cpu") as sim:
+        sim.rebind(first[:2], second[:2])
+        for old, new in [(second, third), (third, second), (second, third)]:
+            sim.rebind(old[rows], new[rows])
+        sim.run()
+        assert [sim.read(handle)[0] for handle in handles] == [1, 10, 100]
+        sim.update(g)
+        sim.run()
+    assert [each[:, 0].tolist() for each in (first, second, third)] == [[0, 0, 200], [2, 0, 0], [0, 20, 0]]
+
+
 def test_mistakes_change_nothing():
     g, u, out = ng.Graph(), FIRST.copy(), np.zeros(4)
     g.launch(twice, WARP, out, u)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NamedTuple
 
 from numgraph._errors import warn
 from numgraph._graph.arrays import ArrayRef, overlap
@@ -11,14 +12,27 @@ from numgraph._graph.rotation import contains, shifted
 from numgraph._trace.holders import Holders, reference
 
 
-def _moved(array: ArrayRef, pairs: list[tuple[ArrayRef, ArrayRef]]) -> ArrayRef:
-    for old, new in pairs if array.storage.foreign and array.size else ():
-        if contains(old, array):
+class _Pair(NamedTuple):
+    """The views of `old` that also lie in each of `within` become views of `new`."""
+
+    old: ArrayRef
+    new: ArrayRef
+    within: tuple[ArrayRef, ...] = ()
+
+    @property
+    def source(self) -> list[Any]:
+        return [array.key for array in (self.old, *self.within)]
+
+
+def _moved(array: ArrayRef, pairs: list[_Pair]) -> ArrayRef:
+    """The first pair that applies decides."""
+    for old, new, within in pairs if array.storage.foreign and array.size else ():
+        if all(contains(outer, array) for outer in (old, *within)):
             return shifted(array, old, new)
     return array
 
 
-def _renamed(blueprint: Blueprint, pairs: list[tuple[ArrayRef, ArrayRef]]) -> Blueprint:
+def _renamed(blueprint: Blueprint, pairs: list[_Pair]) -> Blueprint:
     def rename(array: ArrayRef) -> ArrayRef:
         return _moved(array, pairs)
 
@@ -53,7 +67,7 @@ class Bindings:
     """Which arrays one executable uses in place of its graph's, and where the program keeps them."""
 
     def __init__(self, holders: Holders | None) -> None:
-        self._pairs: list[tuple[ArrayRef, ArrayRef]] = []
+        self._pairs: list[_Pair] = []
         self.watch(holders)
 
     def watch(self, holders: Holders | None) -> None:
@@ -73,14 +87,22 @@ class Bindings:
     def rebound(self, blueprint: Blueprint, old: ArrayRef, new: ArrayRef) -> Blueprint:
         """Return the executable's present description with `new` for `old`, or refuse."""
         _check(blueprint, old, new)
-        return _renamed(blueprint, [(old, new)])
+        return _renamed(blueprint, [_Pair(old, new)])
 
     def note(self, old: ArrayRef, new: ArrayRef) -> None:
-        pair = [(old, new)]
+        pair = [_Pair(old, new)]
         self._warned.clear()
         # Only the graph's own arrays are remembered, so that those in between can be freed.
-        known = any(contains(present, old) for _, present in self._pairs)
-        self._pairs = [(first, _moved(present, pair)) for first, present in self._pairs] + pair * (not known)
+        known = any(contains(present, old) for _, present, _ in self._pairs)
+        pairs: list[_Pair] = []
+        for first, present, within in self._pairs:
+            if overlap(present, old) and not contains(old, present):
+                # Only a part of what stands for `first` is replaced.
+                part = _Pair(shifted(old, present, first), new, (first, *within))
+                if all(part.source != other.source for other in pairs):
+                    pairs.append(part)
+            pairs.append(_Pair(first, _moved(present, pair), within))
+        self._pairs = pairs + pair * (not known)
         self.watched = [holder._replace(array=_moved(holder.array, pair)) for holder in self.watched]
 
     def warn_if_replaced(self, blueprint: Blueprint) -> None:
