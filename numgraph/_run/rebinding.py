@@ -68,14 +68,9 @@ class Bindings:
 
     def __init__(self, holders: Holders | None) -> None:
         self._pairs: list[_Pair] = []
-        self.watch(holders)
-
-    def watch(self, holders: Holders | None) -> None:
         # The graph refers to them weakly.
         self._holders, self._warned = holders, set[int]()
-        self.watched = (
-            [holder._replace(array=self.moved(holder.array)) for holder in holders.all] if holders else []
-        )
+        self._watched = list(holders.all) if holders else []
 
     def moved(self, array: ArrayRef) -> ArrayRef:
         """Return what stands for one of the graph's arrays."""
@@ -103,12 +98,12 @@ class Bindings:
                     pairs.append(part)
             pairs.append(_Pair(first, _moved(present, pair), within))
         self._pairs = pairs + pair * (not known)
-        self.watched = [holder._replace(array=_moved(holder.array, pair)) for holder in self.watched]
+        self._watched = [holder._replace(array=_moved(holder.array, pair)) for holder in self._watched]
 
     def warn_if_replaced(self, blueprint: Blueprint) -> None:
-        for n, holder in enumerate(self.watched):
+        for n, holder in enumerate(self._watched):
             if (now := holder.now()) is not holder.value():
-                self.watched[n] = holder._replace(value=reference(now))
+                self._watched[n] = holder._replace(value=reference(now))
                 # An update of its nodes may have released the array.
                 used = (array for array, _ in arrays_in(*blueprint.body.items))
                 if (
