@@ -170,6 +170,11 @@ def map_items(body: Body, change: Callable[[Item], Item]) -> Body:
     return body._replace(items=tuple(map(visit, body.items)))
 
 
+def map_operands(body: Body, rename: ops.Rename, lower: Callable[[Term], Term] = lambda expr: expr) -> Body:
+    """Return `body` with each array and expression replaced, at every depth."""
+    return map_items(body, lambda item: item._replace(op=item.op.map(rename, lower)))
+
+
 def with_values(items: Iterable[Item], values: Mapping[Origin, Term]) -> tuple[Item, ...]:
     """Put terms in the place of some loop indices and elements, in the indices of arrays too."""
 
@@ -180,7 +185,7 @@ def with_values(items: Iterable[Item], values: Mapping[Origin, Term]) -> tuple[I
         picks = tuple(pick._replace(position=lower(pick.position)) for pick in array.picks)
         return array.replace(picks=picks) if picks else array
 
-    return map_items(Body(tuple(items)), lambda item: item._replace(op=item.op.map(rename, lower))).items
+    return map_operands(Body(tuple(items)), rename, lower).items
 
 
 class Blueprint(NamedTuple):

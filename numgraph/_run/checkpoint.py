@@ -29,7 +29,7 @@ from numgraph import _checks as check
 from numgraph._errors import Error, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, StorageKind, covering, overlap
-from numgraph._graph.blueprint import Blueprint, map_items, walk
+from numgraph._graph.blueprint import Blueprint, map_operands, walk
 from numgraph._graph.identity import Identity, add_graph, in_words
 from numgraph._graph.rotation import contains
 from numgraph._graph.spans import SpanIndex
@@ -103,7 +103,7 @@ def _inventory(blueprint: Blueprint) -> _Inventory:
 def _identity(blueprint: Blueprint, constants: list[ArrayRef]) -> Identity:
     """Where the caller's arrays lie differs from process to process, so stand-ins are described."""
     rename, identity = Mirrors(blueprint.arrays(), described=True).rename, Identity()
-    body = map_items(blueprint.body, lambda item: item._replace(op=item.op.map(rename)))
+    body = map_operands(blueprint.body, rename)
     named = {name: rename(array) for name, array in blueprint.named.items()}
     add_graph(identity, body, {}, named, blueprint.params)
     identity.add("constants", [array_digest(array.storage.initial) for array in constants])

@@ -23,7 +23,7 @@ from numgraph._graph.blueprint import (
     bodies_of,
     embedded,
     holds,
-    map_items,
+    map_operands,
     new_item,
     origins_in,
     predecessors,
@@ -256,5 +256,5 @@ class Pauses:
             return array.replace(storage=held[array.storage]) if array.storage in held else array
 
         body = _map_outside_loops(body, settled)
-        body = map_items(body, lambda item: item._replace(op=item.op.map(rename))) if held else body
+        body = map_operands(body, rename) if held else body
         return Variant(self._guarded(body, [self._marked], numbers), _loops(*body.items))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numgraph._errors import warn
 from numgraph._graph.arrays import ArrayRef, overlap
-from numgraph._graph.blueprint import Blueprint, arrays_in, map_items
+from numgraph._graph.blueprint import Blueprint, arrays_in, map_operands
 from numgraph._graph.rotation import contains, shifted
 from numgraph._trace.holders import Holders, reference
 
@@ -36,7 +36,7 @@ def _renamed(blueprint: Blueprint, pairs: list[_Pair]) -> Blueprint:
     def rename(array: ArrayRef) -> ArrayRef:
         return _moved(array, pairs)
 
-    body = map_items(blueprint.body, lambda item: item._replace(op=item.op.map(rename)))
+    body = map_operands(blueprint.body, rename)
     return blueprint._replace(body=body, named={name: rename(a) for name, a in blueprint.named.items()})
 
 
