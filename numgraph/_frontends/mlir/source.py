@@ -80,6 +80,7 @@ class MlirSource(JitSource):
 
     def _compile(self, signature: Signature, launch: None) -> Compiled:
         settings, names = options.read(self.options), self.argument_names(len(signature))
+        # A missing toolkit is reported as that, and not as a fault of the kernel.
         toolkit.module_header()
         argtypes = signature
         if (fixed := self._fixed) is not None:
@@ -87,7 +88,7 @@ class MlirSource(JitSource):
         try:
             lowered = compiler.lower(self.func, argtypes, self.kernel.targetoptions)
             rewritten = rewrite.rewrite(lowered.text, signature, debug=settings.debug)
-            # A few kernels get IR that is not valid.
+            # A few kernels get IR that is not valid. Parsing it here makes that a failure of this compile.
             Unit(rewritten.text)
         except Exception as error:
             raise self._failure(NAME, names, signature, error) from error

@@ -92,6 +92,7 @@ class NumbaSource(JitSource):
 
     def _compile(self, signature: Signature, launch: extensions.Launch | None) -> Compiled:
         name, settings, names = self.name, options.read(self.options), self.argument_names(len(signature))
+        # A missing toolkit is reported as that, and not as a fault of the kernel.
         toolkit.module_header()
         try:
             lowered = compiler.lower(self.func, signature, self.options, launch)
