@@ -195,3 +195,18 @@ def test_values_that_round_together_draw_a_warning():
         result = ng.sweep(g, {"x": values}, "out", device="cpu")
     assert result.x.values.tolist() == values
     np.testing.assert_array_equal(result.out[:, 0], np.float32(values))
+
+
+@pytest.mark.parametrize("field", [("c16",), ("f8", 2000)], ids=str)
+def test_records_that_print_alike_each_get_their_own_graph(field):
+    records, built = np.ones(3, [("x", *field)]), []
+    numbers = records["x"].reshape(3, -1)
+    numbers[1, numbers.shape[1] // 2] += 1e-10
+
+    def model(record):
+        g = ng.Graph()
+        built.append(g.array(np.ravel(record["x"]), name="out"))
+        return g
+
+    np.testing.assert_array_equal(ng.sweep(model, {"record": records}, "out", device="cpu").out, numbers)
+    assert len(built) == 2

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -130,11 +131,13 @@ def _first_equal(values: Any, positions: np.ndarray) -> np.ndarray:
     """Replace each position by the first of them that has the same value."""
     distinct, back = np.unique(positions, return_inverse=True)
     first: dict[Any, int] = {}
-    for row, n in enumerate(distinct.tolist()):
-        value = values[n]
-        # Equality would confuse 1 with 1.0, and 0.0 with -0.0.
-        key = repr(value) if isinstance(value, int | float | str | np.generic) else n
-        distinct[row] = first.setdefault(key, n)
+    # NumPy would print the fields of a record with only some of their digits and elements.
+    with np.printoptions(floatmode="unique", threshold=sys.maxsize, legacy=False):
+        for row, n in enumerate(distinct.tolist()):
+            value = values[n]
+            # Equality would confuse 1 with 1.0, and 0.0 with -0.0.
+            key = repr(value) if isinstance(value, int | float | str | np.generic) else n
+            distinct[row] = first.setdefault(key, n)
     return distinct[back]
 
 
