@@ -10,8 +10,11 @@ from numba import cuda
 
 import numgraph as ng
 from numgraph._api import tune as tune_module
+from numgraph._devices import open_device
+from numgraph._settings.configuration import Setting, Tunable
 from numgraph._tune import evaluator, race, search, tuner
-from numgraph._tune.space import GpuTraits, domains_of
+from numgraph._tune.space import GpuTraits, Space, domains_of
+from numgraph._tune.sweep_workload import SweepWorkload
 from numgraph._tune.workload import Workload
 
 STEPS = 300
@@ -138,3 +141,20 @@ def test_a_setting_that_gains_nothing_is_not_kept(gpu, seed):
     """Such as one of a kernel that the timed passes never reach, and that was therefore never checked."""
     tuning = gpu.tune((1, 64), seed=seed, kernels=(step, other))
     assert tuning.settings.keys() <= {"step.launch", "unroll"} and tuning.search == "node by node"
+
+
+def test_sweeps_that_take_turns_each_keep_the_points_in_their_own_type():
+    def typed(dtype=np.float64):
+        g = ng.Graph()
+        g.fill(g.zeros(2, dtype, name="u")[:1], g.param("x", dtype(0)))
+        return g
+
+    points = {"u": [[0, 0.1], [0, 0.2]], "x": [0.3]}
+    workload = SweepWorkload(typed, Space({"dtype": [np.float32]}), None, open_device("cpu"), points)
+    runs = {
+        dtype: workload.prepare({Tunable(Setting.ARGUMENT, "dtype"): dtype}, None)
+        for dtype in (np.float64, np.float32)
+    }
+    for dtype, run in runs.items():
+        run.time()
+        np.testing.assert_array_equal(run.outputs()["'u'"], dtype([[0.3, 0.1], [0.3, 0.2]]))

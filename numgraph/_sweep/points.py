@@ -118,6 +118,8 @@ class Points:
 
     def resolve(self, model: Model | None, arguments: Collection[str]) -> None:
         """Check every axis against the model, and convert its values. No points may mean no model."""
+        # A shallow copy may be resolved against another model, which takes the values in other types.
+        self.values, self.shown, self.arrays, self._unnumbered = {}, {}, [], {}
         known = [*arguments, *(model.params if model else ()), *(model.named if model else ())]
         for name in self.axes:
             if model is not None and name not in known:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -78,7 +79,7 @@ class SweepWorkload(Workload):
     def _study(self, overrides: Overrides, *then: Callable[[Model], Model]) -> tuple[Job, Study]:
         job = Job(self._frozen, tuple(self.outputs or ()), None, self.device.label, "auto", True)
         job = job.overridden(overrides, *then)
-        return job, Study(job, self._points)
+        return job, Study(job, copy.copy(self._points))
 
     def _untuned(self, candidate: Configuration) -> tuple[Job, Study]:
         """Return the sweep with the arguments of `candidate`, and none of its other settings."""
