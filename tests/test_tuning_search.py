@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import types
 
 import numpy as np
@@ -158,3 +159,11 @@ def test_sweeps_that_take_turns_each_keep_the_points_in_their_own_type():
     for dtype, run in runs.items():
         run.time()
         np.testing.assert_array_equal(run.outputs()["'u'"], dtype([[0.3, 0.1], [0.3, 0.2]]))
+
+
+def test_without_matplotlib_a_plot_names_the_extra_of_the_clone(gpu, monkeypatch):
+    """The name `numgraph` on PyPI is an unrelated package."""
+    tuning = gpu.tune((32, 8), budget=1)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match=r"pip install '\.\[plot\]'"):
+        tuning.plot()

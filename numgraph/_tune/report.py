@@ -107,7 +107,7 @@ def plot(trials: Sequence[Trial], chosen: int, title: str, ax: Axes | None) -> A
     try:
         import matplotlib.pyplot as plt
     except ImportError:
-        raise ImportError("Tuning.plot needs Matplotlib: pip install 'numgraph[plot]'") from None
+        raise ImportError("Tuning.plot needs Matplotlib: pip install '.[plot]' in the clone") from None
     if ax is not None and not isinstance(ax, plt.Axes):
         raise TypeError(f"ax must be Matplotlib axes, not {check.shown(ax)}")
 
