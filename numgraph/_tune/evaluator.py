@@ -108,12 +108,9 @@ class Evaluator:
                 if seconds >= target / 2 or passes >= _MOST_PASSES:
                     return passes
                 passes = min(passes * max(2, _power_of_two(target / seconds)), _MOST_PASSES)
-            return self._whole_or(passes)
+            return None
 
         self.passes = self.memoized("passes", [{}], find)[0]
-
-    def _whole_or(self, passes: int) -> int | None:
-        return passes if self.workload.shortened({}, passes).cut else None
 
     def _reference(self, passes: int | None, run: Run | None = None) -> Outputs:
         """Return the untuned graph's outputs, having seen that it repeats them."""
@@ -192,7 +189,8 @@ class Evaluator:
         """Return the longest loops with which a candidate runs for at most `seconds`, or those of trials."""
         if self.passes is None:
             return None
-        return self._whole_or(self.passes * _power_of_two(seconds / trial.seconds))
+        passes = self.passes * _power_of_two(seconds / trial.seconds)
+        return passes if self.workload.shortened({}, passes).cut else None
 
     def race(
         self, candidates: Sequence[Configuration], passes: int | None, seconds: float, check: bool
