@@ -1,1 +1,1 @@
-"""Timing, profiles and the progress bar."""
+"""Timing and profiles."""

@@ -1,4 +1,4 @@
-"""Reads the points of a sweep, in whatever form the user has them."""
+"""The points of a sweep: their values as the model takes them, and their labels in the result."""
 
 from __future__ import annotations
 
