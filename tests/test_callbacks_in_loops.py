@@ -1,6 +1,7 @@
 """Host code in loops and branches, and `require`."""
 
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +26,34 @@ def test_calls_come_in_order_with_copies_from_their_place(device, plain_numba, e
         way.show("last", u)
 
     assert len(check(program, device)) == 4 + len(range(0, 1001, every))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda logs, t: ng.callback(list.append, logs.even, t),
+        lambda logs, t: ng.callback(lambda t: logs.even.append(t), t),
+        lambda logs, t: ng.cond(t > 2, lambda: ng.callback(lambda t, log: log.append(t), t, log=logs.odd)),
+    ],
+    ids=["an argument", "a closure", "a keyword in a branch"],
+)
+def test_a_callback_cannot_follow_objects_that_trade_places(call):
+    logs = SimpleNamespace(even=[], odd=[])
+    with pytest.warns(RuntimeWarning, match=r"can reach `logs\.(even|odd)`, which trades places"), ng.Graph():
+        for t in ng.loop(10):
+            call(logs, t)
+            logs.even, logs.odd = logs.odd, logs.even
+
+
+def test_objects_may_trade_places_beside_a_callback_that_gets_their_arrays(device, plain_numba):
+    def program(way):
+        old, new = SimpleNamespace(u=way.array()), SimpleNamespace(u=way.array())
+        for t in ng.loop(6):
+            way.blend(new.u, old.u, 0.5)
+            old, new = new, old
+            way.show(t, old.u)
+
+    assert len(check(program, device)) == 6
 
 
 def test_keywords_are_copied_too(device, plain_numba):

@@ -331,6 +331,7 @@ class _Tracer(Iterator[Expr]):
                 line,
             )
         doubts.check_generators(frame, line)
+        doubts.check_callbacks(self._passes[0].body, self._reachable[-1].traded_since(self._reachable[-2]))
         if rotation.cycles:
             moving = {move.place.strip("`") for move in self._moves.values() if move.variable}
             passes = op.length() if node.until is None else None

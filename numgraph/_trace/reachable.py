@@ -147,6 +147,18 @@ class Reachable:
             if not both or earlier._states[path] != self._states[path]:
                 yield path, found.shown
 
+    def traded_since(self, earlier: Reachable) -> dict[int, str]:
+        """Return the names of the objects that took another's place, by id. Arrays and numbers may do so."""
+        known = {id(found.value) for found in earlier.found.values()}
+        return {
+            id(found.value): found.shown
+            for path, found in reversed(self.found.items())
+            if path in earlier.found
+            and found.value is not earlier.found[path].value
+            and id(found.value) in known
+            and not (type(found.value) in PLAIN or is_a(found.value, Expr) or is_array(found.value))
+        }
+
 
 def _library_of(value: Any) -> str:
     return str(vars(value).get("__name__")) if is_a(value, ModuleType) else package_of(value)
