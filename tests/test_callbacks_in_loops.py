@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from numba import cuda
 from small_kernels import FIRST, add
 from two_ways import check
 
@@ -43,6 +44,64 @@ def test_a_callback_cannot_follow_objects_that_trade_places(call):
         for t in ng.loop(10):
             call(logs, t)
             logs.even, logs.odd = logs.odd, logs.even
+
+
+def a_number(seen):
+    for k in range(3):
+        ng.callback(lambda: seen.append(k))
+
+
+def a_number_in_a_loop(seen):
+    for t in ng.loop(10):
+        for k in range(3):
+            ng.callback(lambda: seen.append(k))
+
+
+def an_attribute(seen):
+    settings = SimpleNamespace(k="before")
+    ng.callback(lambda: seen.append(settings.k))
+    settings.k = "after"
+
+
+def one_of_several_lists(seen):
+    for k in ([], []):
+        ng.callback(lambda: k.append(1))
+
+
+@pytest.mark.parametrize("program", [a_number, a_number_in_a_loop, an_attribute, one_of_several_lists])
+def test_a_variable_that_is_set_again_before_its_callback_runs_draws_one_warning(program):
+    with pytest.warns(RuntimeWarning, match=r"k`, which is set again") as caught, ng.Graph():
+        program([])
+    assert len(caught) == 1
+
+
+def test_a_callback_may_use_what_each_pass_makes_alike(device, plain_numba):
+    def program(way):
+        u, out = way.array(), way.array()
+        for t in ng.loop(3):
+            way.blend(out, u, 0.5)
+            u, out, options = out, u, {"scale": 2.0}
+            ng.callback(lambda t: way._note(options["scale"] * t, u.shape[0]), t)
+
+    assert len(check(program, device)) == 3
+
+
+@pytest.mark.parametrize("text", [lambda t: f"u{t}.npy", print])
+def test_a_callback_cannot_print_an_expression_from_its_closure(device, text):
+    with ng.Graph() as g:
+        for t in ng.loop(3):
+            ng.callback(lambda: text(t))
+    with g.instantiate(device) as sim, pytest.raises(ng.GraphError, match="Pass it as an argument"):
+        sim.run()
+
+
+@pytest.mark.gpu
+def test_a_callback_that_would_fetch_a_device_array_by_itself_draws_a_warning():
+    u, frames = cuda.to_device(FIRST), []
+    with pytest.warns(RuntimeWarning, match="`u`, which is on the GPU"), ng.Graph():
+        for t in ng.loop(3):
+            add[1, 4](u, 1.0)
+            ng.callback(lambda: frames.append(u.copy_to_host()))
 
 
 def test_objects_may_trade_places_beside_a_callback_that_gets_their_arrays(device, plain_numba):

@@ -18,7 +18,7 @@ from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, array_of, overlap
 from numgraph._graph.blueprint import MAX_NODES, Blueprint, Body, Item, arrays_in, too_many_nodes
 from numgraph._graph.expr import Origin, OriginKind, Term, is_scalar
-from numgraph._trace import edits, libraries, make, values, watch
+from numgraph._trace import edits, late_binding, libraries, make, values, watch
 from numgraph._trace.arrays import Array
 from numgraph._trace.current import builders, recording
 from numgraph._trace.draft import Draft, DraftNode, Scope
@@ -67,6 +67,7 @@ class Builder(Draft):
             return
         watched, self._host_arrays = self._host_arrays, {}
         shared, self.shared_arrays = self.shared_arrays, {}
+        reached, self.reached = self.reached, {}
         self.interrupted = self.interrupted if error is None else None
         self.cut_short = None if error is None else (type(error).__name__, user_line(), self.version)
         watch.explain(error)
@@ -80,6 +81,7 @@ class Builder(Draft):
             self._check_host_array(*entry)
         for sampled in shared.values():
             watch.warn_if_changed(*sampled)
+        late_binding.check_unchanged(reached)
         self.check_flags()
         if self.binds:
             self.holders = Holders(self.top.freeze(), user_frame())
@@ -178,6 +180,8 @@ class Builder(Draft):
         node.public = node.original.public if node.original else cls(node)
         if cls is not Node:
             (node.original or node).pending = node
+        if self._blocks and isinstance(op, ops.HostCall):
+            late_binding.note(node, op)
         scope.nodes.append(node)
         self.version += 1
         return node

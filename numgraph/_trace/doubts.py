@@ -12,18 +12,16 @@ import numbers
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType, GeneratorType
 from typing import Any
 
 from numgraph._errors import Line, refusal, warn
-from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, overlap
-from numgraph._graph.blueprint import Body, walk
 from numgraph._graph.expr import BOOL, COMPARISONS, Parameter, Term
 from numgraph._graph.rotation import Rotation
 from numgraph._python.authors import is_users_frame
-from numgraph._python.names import names_among, names_in
+from numgraph._python.names import names_in
 from numgraph._python.reach import is_a
 from numgraph._trace import bytecode, frames
 from numgraph._trace.expressions import Expr
@@ -193,22 +191,6 @@ def check_aliases(
         )
 
 
-def check_callbacks(body: Body, traded: Mapping[int, str]) -> None:
-    """Warn of a callback that can reach one of the Python objects that trade places in a loop."""
-    for item in walk(*body.items) if traded else ():
-        if not isinstance(item.op, ops.HostCall):
-            continue
-        given = [each.value for each in item.op.operands if isinstance(each, ops.Constant)]
-        reached = walk_from([], names_among(()), {"fn": item.op.fn, "args": tuple(given)}).found
-        if name := next((traded[id(found.value)] for found in reached if id(found.value) in traded), None):
-            warn(
-                f"this callback can reach `{name}`, which trades places with another object from pass to "
-                "pass. Only arrays do that in a graph, so every call gets the same object. Pass the loop "
-                "index to the callback, and choose there.",
-                item.line,
-            )
-
-
 def _matters(before: Reachable, after: Reachable, path: str, frame: FrameType) -> bool:
     name, old, new = _variable(path), before.found.get(path), after.found.get(path)
     if name in before.block.rebinds:
@@ -242,13 +224,13 @@ def check_flags(params: Iterable[Parameter], used: Callable[[], set[str]], frame
     flags = {param.name for param in params if param.dtype == BOOL}
     if not flags:
         return
-    reach = walk_from([frame], names_in(frame.f_code))
+    walk = walk_from([frame], names_in(frame.f_code))
     names = flags | {
         found.key or found.path
-        for found in reach.found
+        for found in walk.found
         if is_a(found.value, Expr) and found.value.dtype == BOOL
     }
-    codes = [frame.f_code, *(function.__code__ for function in reach.functions)]
+    codes = [frame.f_code, *(function.__code__ for function in walk.functions)]
     tests = collections.ChainMap(*map(bytecode.identity_tests, codes))
     # A flag that no node uses has probably reached the test as an argument of another name.
     found = [name for name in tests if name in names] or (list(tests) if tests and flags - used() else [])

@@ -25,6 +25,7 @@ from numgraph._graph.blueprint import (
     walk,
 )
 from numgraph._graph.expr import Origin, OriginKind, Parameter, as_expr
+from numgraph._python.reach import Found
 from numgraph._trace import doubts, watch
 from numgraph._trace.cells import Cells
 from numgraph._trace.expressions import Expr
@@ -299,6 +300,8 @@ class Draft:
         self.host_spans: set[tuple[int, int]] = set()
         #: While recording: each array of CuPy's or PyTorch's that a node uses, with its checksum then.
         self.shared_arrays: dict[Any, tuple[ArrayRef, Any, Line]] = {}
+        #: While recording: each callback as it was last added, with what it could reach then.
+        self.reached: dict[DraftNode, tuple[ops.HostCall, list[Found]]] = {}
 
     def lend_holders(self) -> Holders | None:
         """They may lead to the executable, which the graph must not keep alive."""

@@ -7,7 +7,8 @@ from types import FrameType
 
 import numpy as np
 
-from numgraph._errors import warn
+from numgraph._driver.reentry import in_callback
+from numgraph._errors import GraphError, warn
 from numgraph._graph.expr import PRINTING, Parameter, Symbolic, Term
 from numgraph._python.authors import is_users_frame
 from numgraph._trace.bytecode import looks_up
@@ -59,22 +60,26 @@ class Expr(Symbolic["Expr"]):
     def __format__(self, spec: str) -> str:
         if spec:
             self._no_value()
+        self._refuse_as_text(sys._getframe(1))
         origins = self._term.origins
-        if origins:
-            self._refuse_as_text(sys._getframe(1))
         # A loop's first pass has drawn the warning already.
         if origins and is_users_frame(sys._getframe(1)) and not any(origin.repeated for origin in origins):
             warn(f"{self} has a value only while the graph runs, so this text holds its name. {PRINTING}")
         return repr(self)
 
     def __str__(self) -> str:
-        if self._term.origins:
-            self._refuse_as_text(sys._getframe(1))
+        self._refuse_as_text(sys._getframe(1))
         return repr(self)
 
     def _refuse_as_text(self, caller: FrameType) -> None:
         """In `g.loop` and `g.when` the text of an expression is its name, which programs may rely on."""
-        if recording.builders and recording.builders[-1].is_portable() and is_users_frame(caller):
+        if in_callback.active and is_users_frame(caller):
+            raise GraphError(
+                f"a callback has taken the expression {self!r} from around it, and so has no value for it. "
+                "Pass it as an argument: ng.callback(fn, t)."
+            )
+        portable = self._term.origins and recording.builders and recording.builders[-1].is_portable()
+        if portable and is_users_frame(caller):
             self._no_value()
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:

@@ -23,7 +23,7 @@ from numgraph._trace import bytecode
 from numgraph._trace.expressions import Expr
 from numgraph._trace.frames import is_array, variables_in
 from numgraph._trace.places import Place
-from numgraph._trace.states import MOST_ITEMS, is_iterator, is_long, state
+from numgraph._trace.states import MOST_ITEMS, is_iterator, is_long, is_value, state
 
 _ARRAY_LIBRARIES = ("cupy", "cupyx", "torch")
 #: The objects of these packages hold the user's data, and no counts or timers of their own.
@@ -156,7 +156,7 @@ class Reachable:
             if path in earlier.found
             and found.value is not earlier.found[path].value
             and id(found.value) in known
-            and not (type(found.value) in PLAIN or is_a(found.value, Expr) or is_array(found.value))
+            and not (is_value(found.value) or is_a(found.value, Expr) or is_array(found.value))
         }
 
 

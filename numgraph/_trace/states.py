@@ -43,6 +43,11 @@ def is_iterator(value: Any) -> bool:
     )
 
 
+def is_value(value: Any) -> bool:
+    """Whether it cannot change, and its `repr` says all about it."""
+    return type(value) in PLAIN or is_a(value, *_VALUES)
+
+
 def is_long(value: Any) -> bool:
     return is_a(value, dict, set, *SEQUENCES) and len(value) > MOST_ITEMS
 
@@ -93,7 +98,7 @@ def state(value: Any, named: bool = True) -> Any:
         return as_expr(value).key
     if is_a(value, Value):
         return key_of(value)
-    if type(value) in PLAIN or is_a(value, *_VALUES):
+    if is_value(value):
         return repr(value)
     if is_object_array(value):
         return _Items(value.flat[:_MOST_CELLS])
