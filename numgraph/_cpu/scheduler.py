@@ -28,9 +28,11 @@ from numgraph._cpu.context import (
 
 #: Returned when threads wait for others that will never come.
 DEADLOCK = -1
+#: Without a signature, Numba would compile a function anew for each literal state.
+_RELEASES = types.int64(types.int64[:, ::1], types.int64)
 
 
-@numba.njit
+@numba.njit(_RELEASES)
 def _release_warp(lanes: Any, state: int) -> int:
     """Release each group of lanes that has all its living members waiting in `state`."""
     released = 0
@@ -56,7 +58,7 @@ def _release_warp(lanes: Any, state: int) -> int:
     return released
 
 
-@numba.njit
+@numba.njit(_RELEASES)
 def _release_all(threads: Any, state: int) -> int:
     """Release a barrier if every living thread is at it."""
     waiting = votes = 0
