@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -136,19 +136,22 @@ class Unit:
         return Native(engine.get_function_address(name), engine)
 
 
+def _measured(type_: str, measure: Callable[[Any, Any], int]) -> int:
+    """Hand `measure` the GPU's data layout and LLVM's form of a type, which lives as long as its module."""
+    module = _parsed(f"@v = external global {type_}", llvm.create_context())
+    variable = module.get_global_variable("v")
+    return int(measure(llvm.create_target_data(DATA_LAYOUT), variable.global_value_type))
+
+
 @functools.lru_cache(maxsize=1024)
 def size_of(type_: str) -> int:
     """Return the bytes that a value of an LLVM type takes."""
-    module = _parsed(f"@v = external global {type_}", llvm.create_context())
-    variable = module.get_global_variable("v")
-    return int(llvm.create_target_data(DATA_LAYOUT).get_abi_size(variable.global_value_type))
+    return _measured(type_, lambda layout, parsed: layout.get_abi_size(parsed))
 
 
 @functools.lru_cache(maxsize=1024)
 def _offset_of(struct: str, position: int) -> int:
-    module = _parsed(f"@v = external global {struct}", llvm.create_context())
-    variable = module.get_global_variable("v")
-    return int(llvm.create_target_data(DATA_LAYOUT).get_element_offset(variable.global_value_type, position))
+    return _measured(struct, lambda layout, parsed: layout.get_element_offset(parsed, position))
 
 
 def _steps(address: model.Instruction) -> Iterator[tuple[str, Value]]:
