@@ -7,7 +7,7 @@ import re
 from numgraph._cpu import libdevice
 from numgraph._kernel.code import Code
 from numgraph._llvm import model
-from numgraph._llvm.model import Instruction
+from numgraph._llvm.model import Builder, Instruction
 from numgraph._llvm.writer import Function, Value, i32, i64
 
 _BINARY = {
@@ -118,30 +118,20 @@ def shim(f: Function, name: str, args: list[Value], code: Code | None) -> Value 
 
 def in_doubles(module: model.Module, old: Instruction) -> list[Instruction] | None:
     """Restate an operation on LLVM's own `half`, for which many hosts have no instruction and no library."""
-    made: list[Instruction] = []
-
-    def let(opcode: str, type_: str, value: Value) -> Value:
-        name = module.fresh("ng.half")
-        is_call = opcode.startswith("ptx.")
-        made.append(
-            module.call(name, type_, opcode, value) if is_call else Instruction(name, opcode, type_, [value])
-        )
-        return made[-1].value
-
     types = {old.type, *(value.type for value in old.operands)}
     if "half" not in types or old.opcode not in _COMPUTES:
         return None
-    name, narrows = old.name, old.type == "half"
+    b, name, narrows = Builder(module, "ng.half"), old.name, old.type == "half"
     old.operands = [
-        let("ptx.cvt.f64.f16", "double", let("bitcast", "i16", v)) if v.type == "half" else v
+        b.call("double", "ptx.cvt.f64.f16", b.let("bitcast", "i16", v)) if v.type == "half" else v
         for v in old.operands
     ]
     old.name, old.type = module.fresh("ng.half"), "double" if narrows else old.type
     if old.opcode in ("fpext", "fptrunc"):
         widths = old.operands[0].type, old.type
         old.opcode = "bitcast" if widths[0] == widths[1] else "fpext" if widths[0] == "float" else "fptrunc"
-    made.append(old)
+    b.made.append(old)
     if narrows:
-        let("bitcast", "half", let("ptx.cvt.rn.f16.f64", "i16", old.value))
-    made[-1].name = name
-    return made
+        b.let("bitcast", "half", b.call("i16", "ptx.cvt.rn.f16.f64", old.value))
+    b.made[-1].name = name
+    return b.made

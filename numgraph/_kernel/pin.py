@@ -16,7 +16,7 @@ from numgraph._kernel import cache, oracle, toolkit
 from numgraph._kernel.code import Code
 from numgraph._kernel.normal import ARITHMETIC, FLOATS, OPAQUE_ZERO, site_of
 from numgraph._llvm import model
-from numgraph._llvm.model import Function, Instruction, Module
+from numgraph._llvm.model import Builder, Function, Instruction, Module
 from numgraph._llvm.writer import Value
 
 #: For each sum that is fused, which of its two operands is the product.
@@ -135,14 +135,10 @@ def _choose_factors(module: Module, function: Function, observed: oracle.Observe
     function.substitute(names)
 
 
-class _Writer:
+class _Writer(Builder):
     def __init__(self, module: Module, fastmath: bool) -> None:
-        self.module, self.fastmath = module, fastmath
-        self.made: list[Instruction] = []
-
-    def let(self, opcode: str, type_: str, *operands: Value) -> Value:
-        self.made.append(Instruction(self.module.fresh("ng.pin"), opcode, type_, list(operands)))
-        return self.made[-1].value
+        super().__init__(module, "ng.pin")
+        self.fastmath = fastmath
 
     def signed(self, value: Value, negated: bool) -> Value:
         return self.let("fneg", value.type, value) if negated else value
@@ -151,9 +147,8 @@ class _Writer:
         """Return the same float, in a form that stays unknown even if its sources are compiled in."""
         if value.type not in FLOATS or value.name[0] != "%":
             return value
-        bits = _BITS[value.type]
-        self.made.append(self.module.call(self.module.fresh("ng.pin"), "i32", OPAQUE_ZERO))
-        zero = self.made[-1].value if bits == "i32" else self.let("zext", bits, self.made[-1].value)
+        bits, zero = _BITS[value.type], self.call("i32", OPAQUE_ZERO)
+        zero = zero if bits == "i32" else self.let("zext", bits, zero)
         return self.let("bitcast", value.type, self.let("or", bits, self.let("bitcast", bits, value), zero))
 
     def is_inexact(self, old: Instruction) -> bool:

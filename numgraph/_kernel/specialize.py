@@ -20,7 +20,7 @@ from numgraph._kernel.footprints import Access, Footprint, footprint_of, pointer
 from numgraph._kernel.pin import pinned
 from numgraph._kernel.types import Part
 from numgraph._llvm import flow, model
-from numgraph._llvm.model import Function, Instruction, Module
+from numgraph._llvm.model import Builder, Function, Instruction, Module
 from numgraph._llvm.passes import size_of
 from numgraph._llvm.writer import Value, i64
 
@@ -61,19 +61,14 @@ def _take_indices(module: Module, function: Function, code: Code, known: Known) 
     parameters += [
         Value("ptr" if s.type == "i8*" else s.type, f"%ng.captured.{n}") for n, s in enumerate(hidden)
     ]
-    made: list[Instruction] = []
-
-    def let(opcode: str, a: Value, b: Value) -> Value:
-        made.append(Instruction(module.fresh("ng.thread"), opcode, "i64", [a, b]))
-        return made[-1].value
-
+    b = Builder(module, "ng.thread")
     indices = [
         i64(0) if blocks * size == 1 else index
         for index, blocks, size in zip(INDICES, known.grid, known.block)
     ]
     blocks = [i64(0) if count == 1 else index for index, count in zip(INDICES[3:], known.grid)]
     ranks = [
-        let("sub", index, let("mul", block, i64(n))) for index, block, n in zip(indices, blocks, known.block)
+        b.op("sub", index, b.op("mul", block, n)) for index, block, n in zip(indices, blocks, known.block)
     ]
     fields = [
         *ranks,
@@ -95,7 +90,7 @@ def _take_indices(module: Module, function: Function, code: Code, known: Known) 
         return None
 
     function.rewrite(change)
-    function.prepend(made)
+    function.prepend(b.made)
     function.parameters = [*INDICES, *parameters]
     function.substitute({parameters[slot].name: str(value) for slot, value in known.numbers})
     return dict(enumerate(parameters))

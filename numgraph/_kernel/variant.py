@@ -14,7 +14,7 @@ from numgraph._kernel.footprints import Pointer, pointers_into
 from numgraph._kernel.normal import DIVMOD, thread_type
 from numgraph._kernel.specialize import FUNCTION, INDICES, Specialized
 from numgraph._llvm import flow, writer
-from numgraph._llvm.model import Function, Instruction, Module
+from numgraph._llvm.model import Builder, Function, Instruction, Module
 from numgraph._llvm.passes import Unit
 from numgraph._llvm.writer import Value, i64
 
@@ -91,39 +91,23 @@ def _transpose(module: Module, function: Function, parameter: Value, layout: Tra
     assert pointers is not None
     after: dict[str, list[Instruction]] = {}
     for pointer in pointers:
-        made = after[pointer.value.name] = []
-
-        def let(opcode: str, a: Value, b: Value | int, made: list[Instruction] = made) -> Value:
-            b = i64((b + 2**63) % 2**64 - 2**63) if isinstance(b, int) else b
-            made.append(Instruction(module.fresh("ng.moved"), opcode, "i64", [a, b]))
-            return made[-1].value
-
-        def divided(x: Value, by: int, made: list[Instruction] = made) -> list[Value]:
-            made.append(both := module.call(module.fresh("ng.moved"), "{ i64, i64 }", DIVMOD, x, i64(by)))
-            made += (
-                Instruction(module.fresh("ng.moved"), "extractvalue", "i64", [both.value], suffix=f", {n}")
-                for n in (0, 1)
-            )
-            return [each.value for each in made[-2:]]
-
-        terms, constant = _linear(pointer, definitions)
+        b, (terms, constant) = Builder(module, "ng.moved"), _linear(pointer, definitions)
         # If the column is known only at run time, the whole offset is divided: parts of it may overflow.
         unit = 1 if any(factor % row for factor in terms.values()) else row
         rows, rest = i64(constant // unit), i64(constant % unit)
         for value, factor in terms.items():
-            rows = let("add", let("mul", value, factor // unit), rows)
+            wrapped = (factor // unit + 2**63) % 2**64 - 2**63
+            rows = b.op("add", b.op("mul", value, wrapped), rows)
         if unit == 1:
-            rows, rest = divided(rows, row)
-        column = let("udiv", rest, layout.itemsize)
-        offset = let("add", let("mul", column, layout.pitch), let("urem", rest, layout.itemsize))
-        offset = let("add", let("mul", rows, layout.itemsize), offset)
-        made.append(
-            Instruction(module.fresh("ng.moved"), "getelementptr", "ptr", [parameter, offset], target="i8")
-        )
+            both = b.call("{ i64, i64 }", DIVMOD, rows, i64(row))
+            rows, rest = (b.let("extractvalue", "i64", both, suffix=f", {n}") for n in (0, 1))
+        column = b.op("udiv", rest, layout.itemsize)
+        offset = b.op("add", b.op("mul", column, layout.pitch), b.op("urem", rest, layout.itemsize))
+        offset = b.op("add", b.op("mul", rows, layout.itemsize), offset)
+        moved = b.let("getelementptr", "ptr", parameter, offset, target="i8")
+        after[pointer.value.name] = b.made
         for user, _ in pointer.uses:
-            user.operands = [
-                made[-1].value if operand == pointer.value else operand for operand in user.operands
-            ]
+            user.operands = [moved if operand == pointer.value else operand for operand in user.operands]
     function.rewrite(lambda old: [old, *after[old.name]] if old.name in after else None)
     function.prepend(after.get(parameter.name, ()))
 

@@ -326,6 +326,29 @@ class Module:
         return "\n".join(map(str, [*self.lines, *self.variables.values(), *self.functions.values()])) + "\n"
 
 
+class Builder:
+    """Collects the instructions that an edit makes, and names their values after its stem."""
+
+    def __init__(self, module: Module, stem: str) -> None:
+        self.module, self.stem = module, stem
+        self.made: list[Instruction] = []
+
+    def let(self, opcode: str, type_: str, *operands: Value, target: str = "", suffix: str = "") -> Value:
+        """The flags follow the opcode, as in "icmp ule"."""
+        opcode, *flags = opcode.split()
+        name = None if type_ == "void" else self.module.fresh(self.stem)
+        self.made.append(Instruction(name, opcode, type_, list(operands), tuple(flags), target, suffix))
+        return Value(type_, name or "")
+
+    def op(self, opcode: str, a: Value, b: Value | int) -> Value:
+        b = Value(a.type, str(b)) if isinstance(b, int) else b
+        return self.let(opcode, "i1" if "cmp" in opcode else a.type, a, b)
+
+    def call(self, returns: str, callee: str, *args: Value) -> Value:
+        self.made.append(self.module.call(self.module.fresh(self.stem), returns, callee, *args))
+        return self.made[-1].value
+
+
 def _read_head(match: re.Match[str], attributes: Mapping[str, str]) -> Function:
     returns, rest = read_type(without_hints(match[3]))
     name = re.match(f"@{NAME}", rest)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from numgraph._llvm.model import Function, Instruction, Module
+from numgraph._llvm.model import Builder, Function, Instruction, Module
 from numgraph._llvm.syntax import Unsupported, members
 from numgraph._llvm.writer import Value
 
@@ -29,20 +29,7 @@ def _pointer_to(type_: str, like: str) -> str:
     return f"{type_}{like.removeprefix('ptr')}*"
 
 
-class _Downgrade:
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self.made: list[Instruction] = []
-
-    def let(self, opcode: str, type_: str, *operands: Value, flags: tuple[str, ...] = ()) -> Value:
-        self.made.append(Instruction(self.module.fresh("ng.typed"), opcode, type_, list(operands), flags))
-        return self.made[-1].value
-
-    def op(self, opcode: str, a: Value, b: Value | int) -> Value:
-        opcode, *flags = opcode.split()
-        b = Value(a.type, str(b)) if isinstance(b, int) else b
-        return self.let(opcode, "i1" if flags else a.type, a, b, flags=tuple(flags))
-
+class _Downgrade(Builder):
     def select(self, condition: Value, a: Value, b: Value | int) -> Value:
         return self.let("select", a.type, condition, a, Value(a.type, str(b)) if isinstance(b, int) else b)
 
@@ -163,7 +150,7 @@ def print_typed(module: Module, annotate: Callable[[Module], None] = lambda modu
     module.expand_constants("ng.typed")
     for function in module.defined:
         function.prepend(list(_variables_as_bytes(module, function)))
-    module.rewrite(_Downgrade(module))
+    module.rewrite(_Downgrade(module, "ng.typed"))
     called = {each.callee for function in module.defined for each in function.instructions()}
     module.functions = {name: f for name, f in module.functions.items() if f.blocks or name in called}
     for function in module.functions.values():

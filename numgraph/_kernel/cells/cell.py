@@ -14,7 +14,7 @@ from numgraph._kernel.footprints import Analysis, price
 from numgraph._kernel.normal import CHECK, DIVMOD, OPAQUE_ZERO, declare_effects
 from numgraph._kernel.specialize import FUNCTION, INDICES
 from numgraph._llvm import flow, model
-from numgraph._llvm.model import Function, Instruction, Module
+from numgraph._llvm.model import Builder, Function, Instruction, Module
 from numgraph._llvm.passes import Unit
 from numgraph._llvm.writer import Value, i64, struct_type
 
@@ -41,25 +41,14 @@ def signature_of(part: Part, cells: Box) -> Signature:
     )
 
 
-class _Builder:
-    def __init__(self, module: Module) -> None:
-        self.module, self.made = module, list[Instruction]()
-
-    def let(self, opcode: str, type_: str, *operands: Value, target: str = "", suffix: str = "") -> Value:
-        opcode, *flags = opcode.split()
-        name = None if type_ == "void" else self.module.fresh("ng.in")
-        self.made.append(Instruction(name, opcode, type_, list(operands), tuple(flags), target, suffix))
-        return Value(type_, name or "")
-
+class _Builder(Builder):
     def inside(self, box: Box, known: Box) -> Value:
         """Test whether the cell, which lies in `known`, lies in `box`."""
         holds = _TRUE
         for cell, (low, high), (least, most) in zip(CELL, box, known):
             if low > least or high < most:
-                moved = self.let("sub", "i32", self.let("trunc", "i32", cell), Value("i32", str(low)))
-                holds = self.let(
-                    "and", "i1", holds, self.let("icmp ule", "i1", moved, Value("i32", str(high - low)))
-                )
+                moved = self.op("sub", self.let("trunc", "i32", cell), low)
+                holds = self.op("and", holds, self.op("icmp ule", moved, high - low))
         return holds
 
     def chosen(self, choices: Sequence[tuple[Value, list[Box]]], known: Box) -> Value:
@@ -127,7 +116,7 @@ def cell_function(part: Part, name: str, cells: Box, types: dict[Field, str]) ->
     _decide_switches(analysis)
     thread = function.definitions()
 
-    b = _Builder(module)
+    b = _Builder(module, "ng.in")
     values = {each: Value(types[each[0]], module.fresh("ng.in")) for each in signature.inputs}
     places = {each: b.let("alloca", "ptr", target=value.type) for each, value in values.items()}
     nowhere = b.let("alloca", "ptr", target="i64")

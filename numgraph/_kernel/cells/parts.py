@@ -32,7 +32,7 @@ from numgraph._kernel.footprints import Access, Analysis, Pointer, moved_type, p
 from numgraph._kernel.normal import CHECK
 from numgraph._kernel.specialize import FUNCTION, INDICES
 from numgraph._llvm import flow, model
-from numgraph._llvm.model import Instruction
+from numgraph._llvm.model import Builder, Instruction
 from numgraph._llvm.passes import Unit
 from numgraph._llvm.writer import Value, i64
 
@@ -208,19 +208,17 @@ def _by_cell(kernel: _Kernel, launched: Launched, placement: Placement, kept: se
     }
     pairs = zip(kernel.function.instructions(), function.instructions())
     function.rewrite({copy: () for original, copy in pairs if original in stores - kept}.get)
-    made: list[Instruction] = []
-
-    def let(opcode: str, a: Value, b: Value, name: str = "") -> Value:
-        made.append(Instruction(name or module.fresh("ng.placed"), opcode, "i64", [a, b]))
-        return made[-1].value
-
+    b = Builder(module, "ng.placed")
     thread, block = function.parameters[:3], function.parameters[3:6]
     for axis, (factors, constant) in enumerate(zip(placement.factors, placement.constants)):
         total = i64(constant)
         for cell, factor in zip(CELL, factors):
-            total = let("add", let("mul", cell, i64(factor)), total) if factor else total
-        let("udiv", let("add", total, i64(0), thread[axis].name), i64(launched.block[axis]), block[axis].name)
-    function.prepend(made)
+            total = b.op("add", b.op("mul", cell, factor), total) if factor else total
+        b.made += [
+            Instruction(thread[axis].name, "add", "i64", [total, i64(0)]),
+            Instruction(block[axis].name, "udiv", "i64", [thread[axis], i64(launched.block[axis])]),
+        ]
+    function.prepend(b.made)
     function.parameters[:6] = CELL
     return _Kernel(Unit(module).run(["aggressive_dce", "simplify_cfg"]).model(), launched, (1, 1, 1))
 
