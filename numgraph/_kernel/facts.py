@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from numgraph._kernel.normal import ARITHMETIC, CHECK, DIVMOD, FLOATS, REGISTERS, SHARED_SPACE
@@ -190,6 +190,10 @@ def _unpinnable(calls: list[Instruction], instructions: list[Instruction]) -> st
     return ""
 
 
+def operations_in(instructions: Iterable[Instruction]) -> dict[str, int]:
+    return dict(Counter(f"{each.callee or each.opcode} {each.type}" for each in instructions))
+
+
 def facts_of(module: Module, symbol: str, captured: int) -> Facts:
     calls = list(_outside_calls(module))
     scope, tie = max(_needs(module), key=lambda need: (need[0], bool(need[1])))
@@ -204,7 +208,7 @@ def facts_of(module: Module, symbol: str, captured: int) -> Facts:
         ),
         written=written,
         loops=sum(len(list(flow.loops(function))) for function in module.defined) + len(module.defined) - 1,
-        operations=dict(Counter(f"{each.callee or each.opcode} {each.type}" for each in instructions)),
+        operations=operations_in(instructions),
         shared=sum(size_of(v.type) for v in module.variables.values() if v.space == SHARED_SPACE),
         unpinnable=_unpinnable(calls, instructions),
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from numgraph._config import Dim3
 from numgraph._kernel import cache, normal, toolkit
 from numgraph._kernel.affine import Box
 from numgraph._kernel.code import Code, refusal_of
+from numgraph._kernel.facts import operations_in
 from numgraph._kernel.footprints import Access, Footprint, footprint_of, pointers_into
 from numgraph._kernel.pin import pinned
 from numgraph._kernel.types import Part
@@ -160,7 +161,7 @@ def _specialized(code: Code, arch: str, known: Known) -> Specialized | None:
         footprint=whole,
         interior=inner,
         loops=len(list(flow.loops(function))),
-        operations=Counter(f"{each.callee or each.opcode} {each.type}" for each in function.instructions()),
+        operations=operations_in(function.instructions()),
     )
 
 
