@@ -6,6 +6,7 @@ and every value has a name. Metadata, fast-math flags and attributes that are me
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -143,7 +144,8 @@ def _read_values(text: str) -> tuple[list[Value], str]:
     return values, text and ", " + text
 
 
-def read_instruction(line: str) -> Instruction:
+@functools.lru_cache(maxsize=16384)
+def _read_instruction(line: str) -> Instruction:
     match = _INSTRUCTION.match(_METADATA.sub("", line))
     assert match is not None
     name, opcode, rest = match.groups()
@@ -190,6 +192,14 @@ def read_instruction(line: str) -> Instruction:
         found.type = _result_type(opcode, found.operands, found.suffix)
         found.suffix = "" if opcode == "switch" else found.suffix
     return found
+
+
+def read_instruction(line: str) -> Instruction:
+    """Most lines come back unchanged from a pass, so each is read once, and edits get a copy."""
+    kept = _read_instruction(line)
+    return Instruction(
+        kept.name, kept.opcode, kept.type, list(kept.operands), kept.flags, kept.target, kept.suffix
+    )
 
 
 @dataclass(eq=False)
