@@ -183,6 +183,43 @@ def test_what_llvm_leaves_undefined_has_the_hardwares_value(device):
     assert out.tolist() == [0x64646464, 300, 64, 1, 2**63 - 1, 0, state % 1000, 127, -128]
 
 
+@cuda.jit
+def narrows(out, x):
+    i = cuda.grid(1)
+    if i < x.size:
+        out[0, i], out[1, i], out[2, i] = x[i], -float(x.size), 70000.0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wide"),
+    [(np.int8, np.int16), (np.uint8, np.uint16), (np.int16, np.int16), (np.uint16, np.uint16)],
+)
+def test_a_float_saturates_at_16_bits_in_a_narrow_integer_by_every_route(device, dtype, wide):
+    x, limits = np.resize([2.5, 300.0, -3.0, 1e5, -1e5, 1e20], 300), np.iinfo(wide)
+    expected = np.clip([x, [-300] * 300, [70000] * 300], limits.min, limits.max).astype(wide).astype(dtype)
+    with ng.Graph() as g:
+        out, given = g.array(np.full((3, 300), 7, dtype), name="out"), g.array(x)
+        for _ in g.loop(4):
+            narrows[5, 64](out, given)
+    for optimize in (False, True):
+        with g.instantiate(device, optimize=optimize) as sim:
+            sim.run()
+            np.testing.assert_array_equal(sim.read("out"), expected)
+
+
+@pytest.mark.parametrize("signature", ["void(uint8[::1], float64[::1])", "void(int16[::1], float32[::1])"])
+def test_a_narrow_conversion_is_the_instruction_that_numba_takes(signature):
+    def convert(out, x):
+        out[0] = x[0]
+
+    plain = plain_stub(code_of(ng.compile(convert, signature, arch="sm_90")))
+    numbas, pinned = (
+        re.findall(rb"cvt\.rzi[.\w]+", link_entry(stub, "sm_90", "ptx").data)
+        for stub in (plain, plain._replace(grid=(1, 1, 1), block=(1, 1, 1)))
+    )
+    assert pinned == numbas != []
+
+
 def test_a_wide_integer_is_moved_whole():
     def double(a):
         a[cuda.grid(1)] *= 2

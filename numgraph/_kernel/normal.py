@@ -9,7 +9,8 @@ These hold for it:
   has a name that begins with its site, which the copies that unrolling made share.
 - A bounds check is a call of `CHECK`, a floored division is one of `DIVMOD`, and barriers and the rest
   of NVVM's intrinsics are calls of `nvvm.*`.
-- Integers wrap, a shift by any count is defined, and a conversion from a float saturates.
+- Integers wrap, a shift by any count is defined, and a conversion from a float saturates, at no fewer than
+  16 bits.
 - All dynamic shared arrays are one variable, as they are one memory.
 """
 
@@ -36,6 +37,8 @@ SHARED_SPACE = 3
 _PURE = "nounwind willreturn memory(none)"
 _SITE = re.compile(r"%ng\.site(\d+)_")
 _MASK = "ng.masked."
+#: The type at whose ends a conversion from a float saturates. For a byte, a GPU keeps the low bits of 16.
+_CONVERTED = {"i8": "i16", "i16": "i16", "i32": "i32", "i64": "i64"}
 #: All of libdevice is pure but for the functions that return through a pointer.
 _PURE_CALLS = re.compile(rf"__nv_|{DIVMOD}|{OPAQUE_ZERO}|nvvm\.read\.ptx\.sreg\.(warpsize|laneid)$")
 _SIMPLIFY = ("sroa", "sccp", "aggressive_dce")
@@ -68,9 +71,13 @@ def _defined(module: Module, old: Instruction) -> list[Instruction] | None:
     """Give a GPU's result to what LLVM leaves undefined, and so would treat anew in each surrounding."""
     if old.opcode in ("add", "sub", "mul") and old.flags == ("nsw",):
         old.flags = ()
-    elif old.opcode in ("fptosi", "fptoui") and old.type in ("i32", "i64") and old.operands[0].type in FLOATS:
-        source = "f32" if old.operands[0].type == "float" else "f64"
-        return [module.call(old.name, old.type, f"llvm.{old.opcode}.sat.{old.type}.{source}", *old.operands)]
+    elif old.opcode in ("fptosi", "fptoui") and old.type in _CONVERTED and old.operands[0].type in FLOATS:
+        source, type_ = "f32" if old.operands[0].type == "float" else "f64", _CONVERTED[old.type]
+        call = module.call(old.name, type_, f"llvm.{old.opcode}.sat.{type_}.{source}", *old.operands)
+        if type_ == old.type:
+            return [call]
+        call.name = module.fresh("ng.converted")
+        return [call, Instruction(old.name, "trunc", old.type, [call.value])]
     elif old.opcode in ("shl", "lshr", "ashr") and old.type[0] == "i":
         # A count past the width shifts every bit out.
         (x, count), last = old.operands, Value(old.type, str(int(old.type[1:]) - 1))

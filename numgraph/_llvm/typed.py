@@ -22,6 +22,8 @@ _IN_LIBDEVICE = {"minnum": "fmin", "maxnum": "fmax"}
 _IN_LIBDEVICE |= {name: name for name in ("fabs", "copysign", "sqrt", "floor", "ceil", "trunc", "rint")}
 #: How NVVM names, at the end of an intrinsic, the type that its pointer points to.
 _POINTEES = {"f32": "float", "f64": "double"}
+#: How inline PTX names a float's type, and its kind of register.
+_IN_PTX = {"float": ("f32", "f"), "double": ("f64", "d")}
 _WORDS = re.compile(r'@?"[^"]*"|[%@][-\w.$]+|\bptr\b( addrspace\(\d+\))?|\bpoison\b')
 
 
@@ -89,6 +91,12 @@ class _Downgrade(Builder):
             # The hardware's conversion saturates.
             integer = "u" * (stem == "fptoui") + ("int" if old.type == "i32" else "ll")
             return [self.module.call(old.name, old.type, f"__nv_{values[0].type}2{integer}_rz", *values)]
+        if stem in ("fptosi", "fptoui") and old.type == "i16" and values[0].type in _IN_PTX:
+            # libdevice has no function for this width.
+            source, register = _IN_PTX[values[0].type]
+            old.target = f'asm "cvt.rzi.{stem[4]}16.{source} $0, $1;", "=h,{register}"'
+            old.suffix = " nounwind readnone"
+            return [old]
         self._spell_out(name, old.type, *values)
         self.made[-1].name = old.name
         return self.made
