@@ -184,7 +184,10 @@ _lock = threading.Lock()
 
 
 def specialize(code: Code, arch: str, known: Known) -> Specialized | None:
-    """Return `None` if the kernel calls itself. Its threads must not depend on their real blocks."""
+    """Its threads must not depend on their real blocks.
+
+    Return `None` if the kernel calls itself, or if NVVM would not take the result.
+    """
     options = code.options
     which = code.symbol, arch, options.fastmath, options.opt, options.lto, known
     with _lock:
