@@ -207,6 +207,24 @@ def test_a_float_saturates_at_16_bits_in_a_narrow_integer_by_every_route(device,
             np.testing.assert_array_equal(sim.read("out"), expected)
 
 
+def test_a_float16_of_the_other_front_end_saturates_too(device):
+    mlir = pytest.importorskip("numba_cuda_mlir.cuda")
+
+    @mlir.jit
+    def convert(out, x):
+        i = mlir.grid(1)
+        out[i] = x[i]
+
+    with ng.Graph() as g:
+        out, x = g.zeros(64, np.int16, name="out"), g.array(np.float16([2.5, 6e4, -6e4, np.inf] * 16))
+        for _ in g.loop(4):
+            convert[1, 64](out, x)
+    for optimize in (False, True):
+        with g.instantiate(device, optimize=optimize) as sim:
+            sim.run()
+            assert sim.read("out").tolist() == [2, 32767, -32768, 32767] * 16
+
+
 @pytest.mark.parametrize("signature", ["void(uint8[::1], float64[::1])", "void(int16[::1], float32[::1])"])
 def test_a_narrow_conversion_is_the_instruction_that_numba_takes(signature):
     def convert(out, x):

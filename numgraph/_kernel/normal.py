@@ -21,7 +21,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from numgraph._llvm import flow
-from numgraph._llvm.model import Instruction, Module
+from numgraph._llvm.model import Builder, Instruction, Module
 from numgraph._llvm.passes import Unit, size_of
 from numgraph._llvm.writer import Value, i64, struct_type
 
@@ -67,17 +67,23 @@ def site_of(instruction: Instruction) -> int | None:
     return int(match[1]) if match and instruction.opcode in ARITHMETIC else None
 
 
+def _saturated(module: Module, old: Instruction) -> list[Instruction]:
+    b, (x,), type_ = Builder(module, "ng.converted"), old.operands, _CONVERTED[old.type]
+    if x.type == "half":
+        x = b.let("fpext", "float", x)
+    whole = b.call(type_, f"llvm.{old.opcode}.sat.{type_}.{'f32' if x.type == 'float' else 'f64'}", x)
+    if type_ != old.type:
+        b.let("trunc", old.type, whole)
+    b.made[-1].name = old.name
+    return b.made
+
+
 def _defined(module: Module, old: Instruction) -> list[Instruction] | None:
     """Give a GPU's result to what LLVM leaves undefined, and so would treat anew in each surrounding."""
     if old.opcode in ("add", "sub", "mul") and old.flags == ("nsw",):
         old.flags = ()
-    elif old.opcode in ("fptosi", "fptoui") and old.type in _CONVERTED and old.operands[0].type in FLOATS:
-        source, type_ = "f32" if old.operands[0].type == "float" else "f64", _CONVERTED[old.type]
-        call = module.call(old.name, type_, f"llvm.{old.opcode}.sat.{type_}.{source}", *old.operands)
-        if type_ == old.type:
-            return [call]
-        call.name = module.fresh("ng.converted")
-        return [call, Instruction(old.name, "trunc", old.type, [call.value])]
+    elif old.opcode in ("fptosi", "fptoui") and old.type in _CONVERTED:
+        return _saturated(module, old) if old.operands[0].type in (*FLOATS, "half") else None
     elif old.opcode in ("shl", "lshr", "ashr") and old.type[0] == "i":
         # A count past the width shifts every bit out.
         (x, count), last = old.operands, Value(old.type, str(int(old.type[1:]) - 1))
