@@ -90,7 +90,7 @@ def test_the_scope_of_synchronization(kernel, scope):
     assert code(kernel).facts.scope == scope
 
 
-def test_registers_writes_loops_and_operations():
+def test_writes_loops_and_operations():
     def kernel(first, pair, k):
         source, target = pair
         for n in range(k):
@@ -98,7 +98,7 @@ def test_registers_writes_loops_and_operations():
 
     found = code(kernel, "void(float32[:], UniTuple(float32[::1], 2), int64)")
     facts = found.facts
-    assert (facts.registers, facts.loops) == ({"tid.y"}, 1)
+    assert facts.loops == 1
     assert [(found.slots[n].part, found.slots[n].argument) for n in facts.written] == [(Part.ADDRESS, 2)]
     assert (facts.operations["fmul float"], facts.operations["fadd float"]) == (1, 1)
 

@@ -185,7 +185,6 @@ def normal_form(
 
     text, inlined, fields = json.loads(cache.fetch(cache.key_of(toolkit.identity(), "normal", symbol), build))
     facts = Facts(*fields)
-    sets = frozenset(facts.registers), frozenset(facts.written)
     return NormalForm(
-        text, inlined, facts._replace(scope=Scope(facts.scope), registers=sets[0], written=sets[1])
+        text, inlined, facts._replace(scope=Scope(facts.scope), written=frozenset(facts.written))
     )

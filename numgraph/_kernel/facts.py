@@ -31,8 +31,6 @@ class Facts(NamedTuple):
     scope: Scope
     #: What gives it that scope or ties its arrays down, as words that follow the kernel's name.
     tie: str
-    #: The index registers that it reads from its hidden argument.
-    registers: frozenset[str]
     #: Whether it may read the hardware's own index along z, and so see how a batch stacks its points.
     sees_z: bool
     #: The slots that it may write through.
@@ -156,7 +154,7 @@ def _may_write(names: list[str], users: Mapping[str, list[Instruction]]) -> bool
     return False
 
 
-def _thread_and_writes(function: Function, captured: int) -> tuple[frozenset[str], frozenset[int]]:
+def _written(function: Function, captured: int) -> frozenset[int]:
     users, (thread, *parameters) = function.users(), function.parameters
     fields: dict[int, list[str]] = defaultdict(list)
     escapes = False
@@ -171,7 +169,7 @@ def _thread_and_writes(function: Function, captured: int) -> tuple[frozenset[str
         for n in range(captured)
         if escapes or _may_write(fields[len(REGISTERS) + n], users)
     }
-    return frozenset(name for n, name in enumerate(REGISTERS) if fields[n] or escapes), frozenset(written)
+    return frozenset(written)
 
 
 def _unpinnable(calls: list[Instruction], instructions: list[Instruction]) -> str:
@@ -197,16 +195,14 @@ def operations_in(instructions: Iterable[Instruction]) -> dict[str, int]:
 def facts_of(module: Module, symbol: str, captured: int) -> Facts:
     calls = list(_outside_calls(module))
     scope, tie = max(_needs(module), key=lambda need: (need[0], bool(need[1])))
-    registers, written = _thread_and_writes(module.functions[symbol], captured)
     instructions = [each for function in module.defined for each in function.instructions()]
     return Facts(
         scope=scope,
         tie=tie,
-        registers=registers,
         sees_z=any(
             _Z.search(call.assembly or call.callee) for call in calls if _need(call)[0] == Scope.UNKNOWN
         ),
-        written=written,
+        written=_written(module.functions[symbol], captured),
         loops=sum(len(list(flow.loops(function))) for function in module.defined) + len(module.defined) - 1,
         operations=operations_in(instructions),
         shared=sum(size_of(v.type) for v in module.variables.values() if v.space == SHARED_SPACE),
@@ -216,4 +212,4 @@ def facts_of(module: Module, symbol: str, captured: int) -> Facts:
 
 def unknown(why: str, pointers: frozenset[int]) -> Facts:
     """Return the facts of a kernel that could not be read."""
-    return Facts(Scope.UNKNOWN, why, frozenset(REGISTERS), True, pointers, 1, {}, 0, why)
+    return Facts(Scope.UNKNOWN, why, True, pointers, 1, {}, 0, why)

@@ -104,7 +104,7 @@ def task_from(
     special = Specialized(
         cache.key_of(text), text, (*range(len(slots)),), (), tame, footprint, footprint, 0, counts
     )
-    facts = Facts(Scope.NONE, "", frozenset(), False, frozenset([0]), 0, counts, 0, "")
+    facts = Facts(Scope.NONE, "", False, frozenset([0]), 0, counts, 0, "")
     code = Code(item.op.kind, special.key, tuple(slots), Options(), (), NormalForm("", "", facts))
     return Task(item, ops.Launch(code, LaunchConfig(1, 256), tuple(arguments), ops.Given()), special)
 
