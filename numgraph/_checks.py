@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import operator
+import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,12 @@ def text(value: object, what: str) -> str:
     if not value:
         raise ValueError(f"{what} must not be empty")
     return value
+
+
+def path(value: object, what: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{what} must be a path, not {shown(value)}")
+    return Path(os.fsdecode(value)).expanduser()
 
 
 def choice(value: object, what: str, options: Collection[str]) -> str:

@@ -25,9 +25,9 @@ from numgraph._graph.blueprint import Blueprint, map_items, sorted_items
 from numgraph._measure.profile import profile
 from numgraph._plan.steps import Settings
 from numgraph._run import checkpoint, takeover, turns
+from numgraph._run.nvtx_ranges import traced
 from numgraph._run.rebinding import Bindings
 from numgraph._run.state import State
-from numgraph._run.tracing import traced
 from numgraph._run.values import defaults, read_values
 from numgraph._run.view import View
 from numgraph._trace import make
@@ -194,7 +194,7 @@ class Executable:
         it. Whatever goes wrong, an earlier file at `path` stays whole until the new one is.
         """
         with self._open() as state:
-            file = checkpoint.path_of(path)
+            file = check.path(path, "path")
             self._turns.take(turns.READ)
             state.wait()
             checkpoint.save(state, file, self._tuning is not None)
@@ -206,7 +206,7 @@ class Executable:
         one, is a `ValueError` and changes nothing.
         """
         with self._open() as state:
-            file = checkpoint.path_of(path)
+            file = check.path(path, "path")
             state.wait()
             found = checkpoint.read(state, file, self._tuning is not None)
             self._turns.take(turns.PREPARE)

@@ -12,7 +12,7 @@ from numgraph import _checks as check
 from numgraph._api.executable import ClosedError
 from numgraph._api.graph import Graph
 from numgraph._driver import reentry
-from numgraph._run.tracing import traced
+from numgraph._run.nvtx_ranges import traced
 from numgraph._sweep.coordinator import Coordinator
 from numgraph._sweep.job import Job, check_model, frozen, output_names, wants_point
 from numgraph._sweep.outcome import Post

@@ -11,7 +11,7 @@ import numpy as np
 from numgraph._errors import refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, all_bytes
-from numgraph._graph.blueprint import Body, arrays_in, map_items, walk
+from numgraph._graph.blueprint import Body, arrays_in, map_operands, walk
 from numgraph._measure.stepping import UNTIMED, node_times
 from numgraph._optimize.explain import How
 from numgraph._optimize.pipeline import lower
@@ -51,7 +51,7 @@ def _copy_of(state: State) -> Body:
     def rename(array: ArrayRef) -> ArrayRef:
         return mirrors.rename(array.replace(storage=copies.get(array.storage, array.storage)))
 
-    return map_items(body, lambda item: item._replace(op=item.op.map(rename, lambda expr: expr)))
+    return map_operands(body, rename)
 
 
 def _precision_note(op: ops.Launch) -> str:

@@ -25,7 +25,6 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import psutil
 
-from numgraph import _checks as check
 from numgraph._errors import Error, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, StorageKind, covering, overlap
@@ -111,12 +110,6 @@ def _identity(blueprint: Blueprint, constants: list[ArrayRef]) -> Identity:
         identity.add("disabled", disabled)
     identity.parts = {key: part for key, part in identity.parts.items() if not key.startswith(_FREE)}
     return identity
-
-
-def path_of(given: Any) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise TypeError(f"path must be a path, not {check.shown(given)}")
-    return Path(os.fsdecode(given)).expanduser()
 
 
 @contextmanager

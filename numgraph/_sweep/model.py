@@ -9,7 +9,7 @@ from typing import NamedTuple
 from numgraph._errors import refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, map_items, walk
+from numgraph._graph.blueprint import Blueprint, Body, Item, arrays_in, map_items, map_operands, walk
 from numgraph._graph.expr import Parameter, Term
 from numgraph._run.mirrors import Mirrors
 
@@ -27,7 +27,7 @@ class Model(NamedTuple):
         return self.params.keys() - {name for expr in exprs for name in expr.params}
 
     def map(self, rename: ops.Rename, lower: Callable[[Term], Term] = lambda expr: expr) -> Model:
-        body = map_items(self.body, lambda item: item._replace(op=item.op.map(rename, lower)))
+        body = map_operands(self.body, rename, lower)
         return Model(body, self.params, {name: rename(array) for name, array in self.named.items()})
 
 

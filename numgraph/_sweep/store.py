@@ -40,12 +40,11 @@ _BOOL, _BYTE = np.dtype(bool), np.dtype(np.int8)
 
 
 def store_path(given: Any) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise TypeError(f"store must be a path, not {check.shown(given)}")
+    path = check.path(given, "store")
     if "://" in check.text(os.fspath(given), "store"):
         raise ValueError(f"store must be a path in the file system, not the URL {given!r}")
     require("zarr", "store", "store")
-    return Path(given).expanduser().resolve()
+    return path.resolve()
 
 
 def _check_name(name: str) -> None:

@@ -6,7 +6,7 @@ import time
 
 from numgraph._errors import warn
 from numgraph._progress import progress_bar
-from numgraph._run.tracing import traced
+from numgraph._run.nvtx_ranges import traced
 from numgraph._tune.evaluator import Evaluator
 from numgraph._tune.race import FinalRace
 from numgraph._tune.search import Search, SearchStatus, score

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numgraph import _checks as check
@@ -34,12 +33,6 @@ class TuningRecord(NamedTuple):
     #: The winner's position among the trials, of which the first is the untuned graph's.
     chosen: int
     trials: list[Trial]
-
-
-def _path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a path, not {check.shown(path)}")
-    return Path(path)
 
 
 class Tuning:
@@ -97,12 +90,12 @@ class Tuning:
         trials = [{"settings": encode(trial.configuration), **trial.measured()} for trial in record.trials]
         saved = {"format": _FORMAT, "version": _VERSION, **record._asdict(), "trials": trials}
         saved["graphs"] = list(map(written_graph, record.graphs))
-        _path(path).write_text(json.dumps(saved, indent=1) + "\n")
+        check.path(path, "path").write_text(json.dumps(saved, indent=1) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Tuning:
         """Read what `save` wrote."""
-        data = _path(path).read_bytes()
+        data = check.path(path, "path").read_bytes()
         try:
             saved = json.loads(data)
             if not isinstance(saved, dict) or saved.pop("format", None) != _FORMAT:
@@ -120,7 +113,7 @@ class Tuning:
 
     def to_t4(self, path: str | os.PathLike[str]) -> None:
         """Write the trials in T4, the autotuners' common format for results. Its times are milliseconds."""
-        _path(path).write_text(json.dumps(report.t4(self._record.trials), indent=1) + "\n")
+        check.path(path, "path").write_text(json.dumps(report.t4(self._record.trials), indent=1) + "\n")
 
     def _repr_html_(self) -> str:
         record = self._record

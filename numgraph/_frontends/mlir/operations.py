@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from numgraph._frontends.mlir import marks
 from numgraph._kernel.normal import CHECK, DIVMOD
 from numgraph._llvm import flow
-from numgraph._llvm.model import Function, Instruction, Module, bare
+from numgraph._llvm.model import Builder, Function, Instruction, Module, bare
 from numgraph._llvm.passes import Unit
 from numgraph._llvm.writer import Value, i32
 
@@ -28,21 +28,7 @@ _MOST_TEMPORARY = 1024
 _PAIR = "{ i32, i1 }"
 
 
-class _Restatement:
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self.made: list[Instruction] = []
-
-    def let(self, opcode: str, type_: str, *operands: Value, suffix: str = "") -> Value:
-        opcode, *flags = opcode.split()
-        name = self.module.fresh("ng.mlir")
-        self.made.append(Instruction(name, opcode, type_, list(operands), tuple(flags), suffix=suffix))
-        return self.made[-1].value
-
-    def call(self, returns: str, callee: str, *args: Value) -> Value:
-        self.made.append(self.module.call(self.module.fresh("ng.mlir"), returns, callee, *args))
-        return self.made[-1].value
-
+class _Restatement(Builder):
     def divide(self, opcode: str, x: Value, y: Value) -> None:
         """LLVM leaves a division by 0, or of the least integer by -1, undefined, and a CPU stops at it.
 
@@ -165,7 +151,7 @@ def _return_statuses(module: Module, function: Function, changed: set[str]) -> N
 
 def read(text: str, symbol: str) -> Module:
     module = Unit(text).model()
-    module.rewrite(_Restatement(module))
+    module.rewrite(_Restatement(module, "ng.mlir"))
     for function in module.defined:
         _use_the_stack(function)
     # A failed check returns a status. Where all is inlined, that is the kernel's own.
