@@ -382,6 +382,25 @@ def test_copies_elements_and_hashed_columns_follow_a_transposed_array(device):
     np.testing.assert_array_equal(probe, np.arange(1, 31) * a[7, 1] // 30)
 
 
+@cuda.jit
+def add_rows(out, rows):
+    i = cuda.grid(1)
+    for q in range(rows.shape[1]):
+        out[i] += rows[i, q]
+
+
+def test_until_sees_what_a_periodic_branch_writes_to_a_transposed_array(device):
+    with ng.Graph() as g:
+        out, rows = g.zeros(2**14, np.int64, "out"), g.zeros((2**14, 16), np.int64)
+        for t in g.loop(100, until=lambda: rows[0, 1] >= 3, count=g.zeros(1, np.int64, "passes")):
+            add_rows[64, 256](out, rows)
+            with g.when(t % 10 == 9):
+                g.fill(rows, t // 10 + 1)
+    table, out, passes = optimized(g, device, "out", "passes")
+    assert "transposed" in table.notes[0] and "inside the kernel" in table.notes[0]
+    assert (passes, set(out)) == (30, {16 * (10 + 20)})
+
+
 def test_an_edge_that_points_backwards_is_kept(device):
     with ng.Graph() as g:
         a, b = g.zeros(N, np.int64, "a"), g.zeros(N, np.int64, "b")

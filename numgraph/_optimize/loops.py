@@ -195,6 +195,7 @@ class _Loop:
         if not skipped or watched is None or usual < (_LEAST_ODD_STRETCH if odd else _LEAST_STRETCH):
             return None
         work = _pruned(item for item in self.items if id(item) not in skipped)
+        watched = [rewriter.other(read, self.place) for read in watched]
 
         def fast(first: Number, turns: Number) -> list[Item]:
             return [self._part(work, first, turns, self.place, usual)] if work else []

@@ -46,6 +46,7 @@ class Stretches(NamedTuple):
     cut: Chunker
     #: A stretch ends with each pass that this names. With `None` the whole loop is one stretch.
     between: Period | None
+    #: The reads behind `until`. They follow each stretch as they are, so they must know of any new layout.
     watched: list[Item]
     #: So many passes at least run as they are written.
     trailing: int
