@@ -480,3 +480,25 @@ def test_the_notes_name_the_node_that_keeps_a_loop_as_it_is():
     assert "is not tiled, because the swap node" in swapping
     assert "out of range" not in branching
     assert "stays outside the kernel, because the branch node" in branching
+
+
+def test_a_statement_whose_terms_share_their_parts_is_tiled_at_once(device):
+    def root(square):
+        guess = square
+        for _ in range(25):
+            guess = (guess + square / guess) / 2
+        return guess
+
+    with ng.Graph() as g:
+        u, out = g.array(np.arange(1.0, 1025), name="u"), g.zeros(1024)
+        for t in g.loop(100):
+            average[4, 256](u, out)
+            out[0] = 3 * root(out[1]) + root(t + 1.0)
+            u, out = out, u
+    table, u = optimized(g, device, "u")
+    expected = np.arange(1.0, 1025)
+    for t in range(100):
+        expected = (np.roll(expected, 1) + expected) / 2
+        expected[0] = 3 * root(expected[1]) + root(t + 1.0)
+    np.testing.assert_array_equal(u, expected)
+    assert table.how[0] == "tiled"

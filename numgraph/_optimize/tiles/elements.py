@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numgraph._graph import ops
 from numgraph._graph.blueprint import Item
-from numgraph._graph.expr import Term, can_fault
+from numgraph._graph.expr import Term, can_fault, leaves, rewritten
 from numgraph._kernel.footprints import Access
 from numgraph._kernel.specialize import FUNCTION, INDICES
 from numgraph._kernel.stub import stored_type
@@ -22,13 +22,18 @@ class _Unsupported(Exception):
     pass
 
 
-def _reads(term: Term) -> bool:
-    return term.op == "source" or any(map(_reads, term.args))
-
-
-def _numbers(term: Term) -> list[Term]:
+def _numbers(value: Term) -> list[Term]:
     """Return the largest parts that read no cell. The launch works them out, as it does any argument."""
-    return [part for arg in term.args for part in _numbers(arg)] if _reads(term) else [term]
+    found: list[Term] = []
+
+    def rule(term: Term, _: Term | None) -> Term | None:
+        if leaves(term, "source"):
+            return None
+        found.append(term)
+        return term
+
+    rewritten(value, rule)
+    return found
 
 
 def _type(term: Term) -> str:
@@ -45,22 +50,32 @@ def _converted(f: Function, value: Value, type_: str) -> Value:
     return f.convert("fpext" if type_ == "double" else "fptrunc", value, type_)
 
 
-def _value(f: Function, term: Term, cells: list[Value], numbers: list[Value]) -> Value:
-    """It takes `numbers` from the front, in the order of `_numbers`."""
-    if not _reads(term):
-        return numbers.pop(0)
-    if term.op == "source":
-        return f.let(_type(term), f"load {_type(term)}, {cells[term.data]}")
-    if can_fault(term):
-        raise _Unsupported
-    operands = [_converted(f, _value(f, arg, cells, numbers), _type(term)) for arg in term.args]
-    if term.op in ("index", "cast", "promote"):
-        return operands[0]
-    if term.op not in _OPERATIONS:
-        raise _Unsupported
-    if term.dtype.kind != "f":
-        return f.op(_OPERATIONS[term.op], *operands)
-    return f.call(_type(term), f"__nv_{_type(term)[0]}{_OPERATIONS[term.op]}_rn", *operands)
+def _value(f: Function, value: Term, cells: list[Value], numbers: list[Value]) -> Value:
+    """It takes `numbers` from the front. Like `_numbers`, it enters a shared term only once."""
+    done: dict[int, Value] = {}
+
+    def visit(term: Term) -> Value:
+        if not leaves(term, "source"):
+            return numbers.pop(0)
+        if id(term) not in done:
+            done[id(term)] = write(term)
+        return done[id(term)]
+
+    def write(term: Term) -> Value:
+        if term.op == "source":
+            return f.let(_type(term), f"load {_type(term)}, {cells[term.data]}")
+        if can_fault(term):
+            raise _Unsupported
+        operands = [_converted(f, visit(arg), _type(term)) for arg in term.args]
+        if term.op in ("index", "cast", "promote"):
+            return operands[0]
+        if term.op not in _OPERATIONS:
+            raise _Unsupported
+        if term.dtype.kind != "f":
+            return f.op(_OPERATIONS[term.op], *operands)
+        return f.call(_type(term), f"__nv_{_type(term)[0]}{_OPERATIONS[term.op]}_rn", *operands)
+
+    return visit(value)
 
 
 def element_task(item: Item) -> Task | None:
