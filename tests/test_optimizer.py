@@ -450,6 +450,14 @@ def test_a_scalar_statement_joins_a_kernel_that_does_not_read_it(device):
     assert "nodes: count_up, fill" in table.notes[1] and "inside the kernel" in table.notes[2]
 
 
+def test_a_statement_beside_a_kernel_does_not_fault_on_its_own_result(device):
+    with ng.Graph() as g:
+        square[2, 128](g.zeros(N, np.int64))
+        quotient = g.array([20], name="quotient")
+        quotient[0] = 10 // quotient[0]
+    assert optimized(g, device, "quotient")[1] == 0
+
+
 def test_the_explanation_names_the_line_that_stopped_a_pass():
     with ng.Graph() as g:
         b = g.zeros(N, np.int64)

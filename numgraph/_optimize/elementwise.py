@@ -114,7 +114,7 @@ def tasks_beside(item: Item, extent: Dim3) -> Iterator[Task]:
     if (arguments := operands_of(item.op)) is None:
         return
     shape = arguments[0].value.shape
-    # A fault in the assignment of one element is reported in the words of an expression.
+    # Every thread works out the value. One that sees what the first has stored could report a false fault.
     if math.prod(shape) == 1 and any(map(may_fault, item.op.exprs())):
         return
     long = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
