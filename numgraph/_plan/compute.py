@@ -39,16 +39,6 @@ def _formula(value: Term) -> tuple[Formula, list[Term]]:
     return Formula(term, term.key), [scalar for scalar, _ in scalars.values()]
 
 
-def _joined(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    """Make one axis of neighbours that every array steps through evenly."""
-    kept: list[Axis] = []
-    for size, strides in (axis for axis in axes if axis[0] != 1):
-        if kept and kept[-1][1] == tuple(stride * size for stride in strides):
-            size *= kept.pop()[0]
-        kept.append((size, strides))
-    return tuple(kept)
-
-
 def _launch(out: Emitter, stage: Stage, arrays: Sequence[ArrayRef], scalars: Sequence[Term]) -> None:
     arguments = [ops.Argument("an array", ops.Role.RECORD, array, not n) for n, array in enumerate(arrays)]
     arguments += (ops.Argument(ops.FILLED, ops.Role.SCALAR, scalar) for scalar in scalars)
@@ -58,8 +48,7 @@ def _launch(out: Emitter, stage: Stage, arrays: Sequence[ArrayRef], scalars: Seq
 
 def _elementwise(out: Emitter, op: ops.Compute) -> None:
     arrays, (formula, scalars) = [op.dst, *op.sources], _formula(op.value)
-    axes = zip(op.dst.shape, zip(*(array.strides for array in arrays)))
-    outer = _joined(sorted(axes, key=lambda axis: -abs(axis[1][0])))
+    outer = memory.fewest_axes(arrays)
     _launch(out, Stage(formula, op.dst.dtype, tuple(map(memory.alignment, arrays)), outer), arrays, scalars)
 
 
@@ -70,7 +59,9 @@ def _fold(out: Emitter, op: ops.Compute, dst: ArrayRef) -> None:
     strides = dict(zip(kept, dst.strides))
 
     def axes(numbers: Iterable[int]) -> tuple[Axis, ...]:
-        return _joined((shape[n], (strides.get(n, 0), *(s.strides[n] for s in op.sources))) for n in numbers)
+        return memory.joined(
+            (shape[n], (strides.get(n, 0), *(s.strides[n] for s in op.sources))) for n in numbers
+        )
 
     last, arrays = max(op.axes, default=len(shape)), [dst, *op.sources]
     stage = Stage(

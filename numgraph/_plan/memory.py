@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,25 +12,31 @@ from numgraph._graph.arrays import ArrayRef, array_of, overlap
 from numgraph._graph.expr import Term, constant
 from numgraph._plan import builtins
 from numgraph._plan.emitter import Emitter
+from numgraph._plan.folding import Axis
 from numgraph._plan.steps import Memcpy, Memset
 from numgraph._trace.make import broadcast
 
 
-def _merged(arrays: Sequence[ArrayRef]) -> list[ArrayRef]:
-    """Give arrays of one shape the fewest axes that pair the same elements, the first one's slowest first."""
-    axes = [
-        (size, [array.strides[n] for array in arrays]) for n, size in enumerate(arrays[0].shape) if size != 1
-    ]
-    kept: list[tuple[int, list[int]]] = []
-    for size, strides in sorted(axes, key=lambda axis: -abs(axis[1][0])):
-        if kept and kept[-1][1] == [stride * size for stride in strides]:
+def joined(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """Make one axis of neighbours that every array steps through evenly."""
+    kept: list[Axis] = []
+    for size, strides in (axis for axis in axes if axis[0] != 1):
+        if kept and kept[-1][1] == tuple(stride * size for stride in strides):
             size *= kept.pop()[0]
         kept.append((size, strides))
-    kept = kept or [(1, [array.itemsize for array in arrays])]
-    shape = tuple(size for size, _ in kept)
-    return [
-        array.replace(shape=shape, strides=tuple(s[n] for _, s in kept)) for n, array in enumerate(arrays)
-    ]
+    return tuple(kept)
+
+
+def fewest_axes(arrays: Sequence[ArrayRef]) -> tuple[Axis, ...]:
+    """Return axes that pair the same elements of arrays of one shape, the first one's slowest first."""
+    axes = zip(arrays[0].shape, zip(*(array.strides for array in arrays)))
+    return joined(sorted(axes, key=lambda axis: -abs(axis[1][0])))
+
+
+def _merged(arrays: Sequence[ArrayRef]) -> list[ArrayRef]:
+    """Give arrays of one shape the fewest axes, but at least one."""
+    shape, strides = zip(*fewest_axes(arrays) or [(1, tuple(array.itemsize for array in arrays))])
+    return [array.replace(shape=shape, strides=own) for array, own in zip(arrays, zip(*strides))]
 
 
 def alignment(*arrays: ArrayRef) -> int:
