@@ -14,7 +14,7 @@ from numgraph._optimize.periods import Number, Period, periodic_branches
 from numgraph._optimize.place import Place
 from numgraph._optimize.rewrite import Rewriter
 from numgraph._optimize.stretches import Plain
-from numgraph._optimize.tasks import Task
+from numgraph._optimize.tasks import Task, why_alone
 from numgraph._plan.host import may_fault
 
 
@@ -31,10 +31,7 @@ def _local_tasks(rewriter: Rewriter, items: Sequence[Item], place: Place) -> Map
         elif group and isinstance(item.op, fusion.MOVES):
             found = fusion.beside(item, [*group.values()], False, place.usable)
         if not isinstance(found, Task) or not rewriter.free(item):
-            what = (
-                f"kernel {item.op.name!r}" if isinstance(item.op, ops.Launch) else f"the {item.op.kind} node"
-            )
-            return f"{what} at {item.line} {found if isinstance(found, str) else 'needs a node of its own'}"
+            return why_alone(item, found)
         if problem := conflict(found, found) or fusion.obstacle([*group.values()], found):
             return problem
         group[n] = found
@@ -53,7 +50,7 @@ def _obstacle(loop: Item, local: Sequence[Item], place: Place) -> str:
     if any(overlap(read.src, array) for read in reads for array in written):
         return "it reads an element that it also writes"
     if inner := next((item for item in local if item.bodies), None):
-        return f"the {inner.op.kind} node at {inner.line} needs a node of its own"
+        return why_alone(inner, None)
     used = origins_in(*local).union(*(term.origins for term in op.exprs()))
     known = place.safe.union(read.element.data for read in reads)
     return "" if used <= known else "it uses an element whose index may be out of range"

@@ -79,9 +79,12 @@ class _Loop:
             for way in ways:
                 if (items := way()) is not None:
                     return embedded(item, items)
-        for each, obstacle in itertools.product(self.launches, self.obstacles):
-            rewriter.notes.stopped(each, f"The loop at {item.line} {obstacle}.")
+        self._note_obstacles()
         return self._plain(item, frozenset())
+
+    def _note_obstacles(self) -> None:
+        for each, obstacle in itertools.product(self.launches, self.obstacles):
+            self.rewriter.notes.stopped(each, f"The loop at {self.item.line} {obstacle}.")
 
     def _plain(self, loop: Item, origins: frozenset[Origin]) -> Item:
         op = loop.op
@@ -159,8 +162,7 @@ class _Loop:
             )
 
         changed = [moved for moved in chosen if any(overlap(moved.array, array) for array in written)]
-        for each, obstacle in itertools.product(self.launches, self.obstacles):
-            rewriter.notes.stopped(each, f"The loop at {item.line} {obstacle}.")
+        self._note_obstacles()
         loop = self._again(item, self.place._replace(moved=tuple(chosen)))
         return [*(copy(*moved.rows()[::-1]) for moved in chosen), loop, *(copy(*m.rows()) for m in changed)]
 

@@ -95,6 +95,12 @@ def obstacle(op: ops.Launch) -> str:
     return code.tie or code.unpinnable
 
 
+def why_alone(item: Item, found: Task | str | None) -> str:
+    """Say why a node cannot share a kernel, given what came of making its task."""
+    what = f"kernel {item.op.name!r}" if isinstance(item.op, ops.Launch) else f"the {item.op.kind} node"
+    return f"{what} at {item.line} {found if isinstance(found, str) else 'needs a node of its own'}"
+
+
 class Tasks:
     def __init__(self, body: Body, arch: str, surroundings: Surroundings) -> None:
         self.arch, self.surroundings = arch, surroundings

@@ -17,7 +17,7 @@ from numgraph._optimize.chunks import Chunker, as_term, least
 from numgraph._optimize.periods import Number, periodic_branches
 from numgraph._optimize.statements import Statement
 from numgraph._optimize.stretches import Plain, Stretches, watched_by_until
-from numgraph._optimize.tasks import Task
+from numgraph._optimize.tasks import Task, why_alone
 from numgraph._optimize.tiles.cost import fastest, ranked, tiling_with, untiled_seconds
 from numgraph._optimize.tiles.elements import element_task
 from numgraph._optimize.tiles.kernel import TiledKernel
@@ -55,10 +55,7 @@ def _tasks(items: Iterable[Item], context: Context) -> Iterator[Task]:
         make = element_task if isinstance(op, Statement) else elementwise.by_element
         found = context.task_of(item) if isinstance(op, ops.Launch) else make(item)
         if not isinstance(found, Task) or not context.free(item):
-            what = f"kernel {op.name!r}" if isinstance(op, ops.Launch) else f"the {op.kind} node"
-            raise NoStencil(
-                f"{what} at {item.line} {found if isinstance(found, str) else 'needs a node of its own'}"
-            )
+            raise NoStencil(why_alone(item, found))
         yield found
 
 

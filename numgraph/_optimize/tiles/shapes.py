@@ -68,6 +68,10 @@ class Load(NamedTuple):
     #: For a block that streams through one turn, two and so on: the bytes in its queues, and its lag.
     queues: tuple[tuple[int, int], ...]
 
+    @property
+    def rank(self) -> int:
+        return sum(size > 1 for size in self.size)
+
 
 def load_of(stencil: Stencil, turns: int) -> Load:
     steps, tile = [], Tile(stencil.size, (1, 1, 1), (1, 1, 1), (), ())
@@ -148,7 +152,7 @@ class Tiling(NamedTuple):
 
 def fitted(load: Load, shape: TileShape, limits: Limits, planes: int) -> Tiling | None:
     """Lay a shape over the lattice, if it can serve. A thread has `planes` bytes in each set of planes."""
-    rank, threads = sum(size > 1 for size in load.size), math.prod(shape.threads)
+    rank, threads = load.rank, math.prod(shape.threads)
     cluster = three(shape.cluster if axis == rank - 1 else 1 for axis in range(3))
     halos = load.halos[shape.depth - 1] if 0 < shape.depth <= len(load.halos) else None
     flat = shape.cells[2] == shape.threads[2] == shape.cluster == 1
@@ -196,7 +200,7 @@ def fitted(load: Load, shape: TileShape, limits: Limits, planes: int) -> Tiling 
 
 
 def boxes(load: Load, cells: Dim3, limits: Limits) -> Iterator[TileShape]:
-    rank = sum(size > 1 for size in load.size)
+    rank = load.rank
     spanning = three(-(-size // count) for size, count in zip(load.size, cells))
     for cluster in (n for n in (1, 2, 4, 8) if n <= limits.most_in_cluster):
         threads = three(-(-n // cluster) if axis == rank - 1 else n for axis, n in enumerate(spanning))
@@ -219,7 +223,7 @@ def streams(load: Load, cells: Dim3, depth: int) -> Iterator[TileShape]:
 
 def patches(load: Load, most: int) -> Iterator[tuple[Dim3, int]]:
     """Yield patches of up to so many cells, each with the depth at which it streams, or with 0."""
-    rank = sum(size > 1 for size in load.size)
+    rank = load.rank
     small = math.prod(load.size) <= 8 * MAX_THREADS * most
     # A block that spans a periodic axis must do so exactly.
     options = (
