@@ -131,16 +131,16 @@ class Emitter:
         self.guard = before
 
     @contextmanager
-    def if_in_range(self, *arrays: ArrayRef) -> Iterator[ArrayRef | None]:
+    def if_in_range(self, *arrays: ArrayRef) -> Iterator[None]:
         """Skip all the steps of a node if one of its indices is out of range."""
         picks = [pick for array in arrays for pick in array.picks]
         if not picks:
-            yield None
+            yield
             return
         ready = self.scratch((), BOOL)
         self.assign(ready, checked(TRUE, picks), flag=True)
         with self.guarded(load(ready)):
-            yield ready
+            yield
 
     def conditional(self, test: Test, emit: Callable[[], object], repeats: bool = False) -> None:
         """Add a step that runs what `emit` adds, if or while any point's test holds."""

@@ -24,7 +24,7 @@ class Predicate:
 
 
 class Cell(NamedTuple):
-    """An operand that the host computes from parameters: 8 bytes at `offset` in cell `index`."""
+    """An operand that the host computes from parameters: up to 8 bytes at `offset` in one of the cells."""
 
     position: int
     offset: int
