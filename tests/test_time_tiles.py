@@ -184,6 +184,24 @@ def test_a_loop_is_tiled_exactly_if_its_accesses_are_bounded(device, case):
     assert case in SPELLINGS or case in notes
 
 
+def test_a_note_names_the_line_of_a_load_that_llvm_has_moved():
+    lines = [
+        "def step(u, out, wall):",
+        "    i, j = cuda.grid(2)",
+        "    if 0 < i < u.shape[0] and j < u.shape[1]:",
+        "        above = u[i, j] if wall[i - 1, j] else u[i - 1, j]",
+        "        out[i, j] = above + u[i, j - 1]",
+    ]
+    kernel = kernel_from(lines)
+    with ng.Graph() as g:
+        u, out, wall = g.array(first()), g.array(first()), g.zeros(SHAPE, bool)
+        for t in g.loop(12):
+            kernel[LAUNCH](u, out, wall)
+            u, out = out, u
+    with any_tiles(0), g.instantiate("cpu") as sim:
+        assert ":4, and not at a fixed distance" in sim.explain().notes[0]
+
+
 def test_an_overrun_at_the_edge_is_still_reported():
     with any_tiles(0), swapping(kernel_of("out[i, j] = u[i - 1, j] + u[i, j + 1]")).instantiate("cpu") as sim:
         with pytest.raises(IndexError, match="step"):

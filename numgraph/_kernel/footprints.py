@@ -156,6 +156,11 @@ class Analysis:
         own = block[: block.index(user)] if user in block and user.opcode != "phi" else block
         return [each for each in own if each.callee == CHECK]
 
+    def _last_check(self, user: Instruction, label: str) -> int:
+        """LLVM may sink an access below a branch, into a block that has no check of its own."""
+        checks = self._before(user, label)[-1:] or self.checks[label]
+        return max((flow.literal(check.operands[2]) or 0 for check in checks), default=-1)
+
     def _bounded(self, address: Form, values: Values, user: Instruction, label: str) -> Form:
         """Use what bounds checks say of indices that come from data or from a loop."""
         checks = [*sorted(self.checks[label], key=lambda each: each.operands), *self._before(user, label)]
@@ -208,10 +213,7 @@ class Analysis:
                             (x, y, z),
                             steps,
                             self.weight(self.flow.home[each]),
-                            next(
-                                (flow.literal(c.operands[2]) or 0 for c in self._before(user, label)[::-1]),
-                                -1,
-                            ),
+                            self._last_check(user, label),
                         ),
                     )
 

@@ -272,8 +272,8 @@ class _Study:
         for each in risky:
             reached = each.callee == CHECK and home[each] in wrong
             if reached or any(value.name in wrong for value in each.operands[each.callee != CHECK :]):
-                check = flow.literal(each.operands[2]) if each.callee == CHECK else None
-                raise Obstacle("has an index that depends on the values of {}", view.parameter, check or -1)
+                check = (flow.literal(each.operands[2]) or 0) if each.callee == CHECK else -1
+                raise Obstacle("has an index that depends on the values of {}", view.parameter, check)
 
     def _overwritten(self, analysis: Analysis) -> frozenset[Field]:
         """Return the fields that every way through the function writes."""
