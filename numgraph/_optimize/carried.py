@@ -10,7 +10,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Pick, StorageKind, new_array, overlap
-from numgraph._graph.blueprint import Body, Item, arrays_in, map_items, origins_in, walk, with_values
+from numgraph._graph.blueprint import (
+    Body,
+    Item,
+    arrays_in,
+    map_operands,
+    origins_in,
+    walk,
+    with_values,
+)
 from numgraph._graph.expr import INT, Origin, Term, where
 from numgraph._optimize.chunks import Chunker, as_term
 from numgraph._optimize.periods import Number
@@ -171,7 +179,7 @@ class Recurrence:
                 continue
             if isinstance(item.op, ops.Read) and item.op.element.data in needed:
                 filling.append(item)
-            rest += map_items(Body((item,)), lambda each: each._replace(op=each.op.map(rename))).items
+            rest += map_operands(Body((item,)), rename).items
         return filling, rest, tables
 
     def rewound(self, cut: Chunker, first: Number, tables: Sequence[ArrayRef]) -> Iterator[Item]:

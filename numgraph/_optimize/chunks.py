@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from numgraph._graph import ops
-from numgraph._graph.blueprint import Body, Item, holds, map_items, next_serial, with_values
+from numgraph._graph.blueprint import Body, Item, holds, map_operands, next_serial, with_values
 from numgraph._graph.expr import INT, Origin, OriginKind, Term, constant, promote, where
 from numgraph._optimize.periods import Number, Period
 from numgraph._plan.guards import assigning, reading
@@ -71,7 +71,7 @@ class Chunker:
         if not turn:
             return body.items
         turned = functools.partial(rotation.after, turn)
-        return map_items(body, lambda item: item._replace(op=item.op.map(turned))).items
+        return map_operands(body, turned).items
 
     def repeat(
         self, first: Number, stop: Number, items: Callable[[Term], Iterable[Item]], kind: type = ops.Loop

@@ -9,7 +9,16 @@ from collections.abc import Iterable, Sequence
 from numgraph._config import LaunchConfig
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, overlap
-from numgraph._graph.blueprint import Body, Item, arrays_in, embedded, holds, map_items, origins_in, walk
+from numgraph._graph.blueprint import (
+    Body,
+    Item,
+    arrays_in,
+    embedded,
+    holds,
+    map_operands,
+    origins_in,
+    walk,
+)
 from numgraph._graph.expr import Origin
 from numgraph._kernel.code import Options
 from numgraph._kernel.footprints import GUESSED_PASSES
@@ -224,9 +233,7 @@ class _Loop:
             assert self.op.index is not None
             filling, work, tables = recurrence.split(rows, self.op.index - chunks.as_term(cut.start + first))
             ahead = cut.repeat(0, turns * period, lambda n: cut.at_pass(filling, first + n))
-            ahead = map_items(
-                Body((ahead,)), lambda each: each._replace(op=each.op.map(self.place.view))
-            ).items[0]
+            ahead = map_operands(Body((ahead,)), self.place.view).items[0]
             region = Region(
                 "carried_numbers",
                 outline_inner([ahead], rewriter.settings),
