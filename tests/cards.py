@@ -82,3 +82,6 @@ CARDS = {
     ),
 }
 H200 = CARDS["sm_90"]._replace(name="H200", cache=60 * MIB, memory_clock=3201, bus=6144)
+
+#: For tests that only look at a plan.
+HOPPER = CARDS["sm_90"].limits

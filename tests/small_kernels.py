@@ -1,11 +1,6 @@
 """A few kernels that many tests share, all on four float64s, so that each is compiled once."""
 
-import os
-import subprocess
-import sys
-import textwrap
 import threading
-from pathlib import Path
 
 import numpy as np
 from numba import cuda
@@ -56,22 +51,9 @@ def new_event(device):
     return threading.Event() if device == "cpu" else cuda.event()
 
 
-def _python(source, **environment):
-    tests = Path(__file__).parent
-    paths = [str(tests.parent), str(tests), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {
-        "args": [sys.executable, "-c", textwrap.dedent(source)],
-        "env": os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment,
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.PIPE,
-        "text": True,
-    }
-
-
-def run_script(source, timeout=120, **environment):
-    """Run Python source in a new process that can import numgraph and this module."""
-    return subprocess.run(**_python(source, **environment), timeout=timeout)
-
-
-def start_script(source):
-    return subprocess.Popen(**_python(source))
+def first_element(launch, device="cpu"):
+    with ng.Graph() as g:
+        launch(g.zeros(1000, name="u"))
+    with g.instantiate(device) as sim:
+        sim.run()
+        return sim.read("u")[0]

@@ -1,7 +1,13 @@
-"""Small models for the tests of sweeps, each beside the NumPy that it must equal."""
+"""What the tests of sweeps share: small models with the NumPy that they must equal, and ways to watch one."""
+
+import _thread
+import threading
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 from numba import cuda
+from small_kernels import add
 
 import numgraph as ng
 
@@ -32,3 +38,40 @@ def shifted(gain=0.5, offset=1.0, steps=5, first=FIRST):
     for t in range(steps):
         u = np.roll(u, -1) * gain + offset
     return u
+
+
+FOR_EVER = 1e15
+
+
+def counting(most=10**16):
+    with ng.Graph() as g:
+        a, goal = g.zeros(4, name="a"), g.param("goal", 1.0)
+        made, met = g.zeros((), int, name="made"), g.zeros((), bool, name="met")
+        for _ in ng.loop(most, until=lambda: a[0] >= goal, count=made, met=met):
+            add[1, 4](a, 1.0)
+        add[1, 4](a, 0.5)
+    return g
+
+
+@contextmanager
+def ctrl_c_when(condition):
+    """Expect the interrupt."""
+    done = threading.Event()
+
+    def watch():
+        while not condition() and not done.wait(0.02):
+            pass
+        if not done.wait(0.3):
+            _thread.interrupt_main()
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            yield caught
+    finally:
+        done.set()
+        thread.join()
+
+
+def files(folder):
+    return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.rglob("*") if p.is_file()}

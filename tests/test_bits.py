@@ -30,7 +30,7 @@ def test_every_route_and_the_cpu_give_numbas_bits(seed):
     assert corpus.differences(seed) == []
 
 
-#: Each of these once gave other bits by some route.
+#: Each of these tempts a compiler to round otherwise by some route.
 BODIES = {
     "a store between a product and its sum": """
     x = p * w[1]

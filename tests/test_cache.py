@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numba import cuda
-from small_kernels import SIGNATURE, result, run_script
+from scripts import run_script
+from small_kernels import SIGNATURE, result
 
 import numgraph as ng
 from numgraph._kernel import cache, linker

@@ -5,9 +5,9 @@ import types
 
 import numpy as np
 import pytest
+from cards import HOPPER
 from numba import cuda
 from small_kernels import FIRST, WARP, add
-from test_optimizer import HOPPER
 from two_ways import check, recorded
 
 import numgraph as ng
@@ -314,7 +314,7 @@ def test_a_name_follows_the_python_variable_of_that_name(source):
 
 
 def test_a_number_that_a_branch_makes_has_no_value_outside_it():
-    with pytest.raises(ng.GraphError), ng.Graph() as g:
+    with pytest.raises(ng.GraphError, match="outside"), ng.Graph() as g:
         a = g.array(FIRST)
         with g.when(a[0] > 0):
             x = a[1] + 1

@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 from numba import cuda
 from numba.cuda.random import xoroshiro128p_uniform_float64
-from small_kernels import FIRST, add, run_script
+from scripts import run_script
+from small_kernels import FIRST, add
 
 import numgraph as ng
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Grid size")
-#: It was saved in a pause of `walkers()`, with a gain of 0.5, by the first release that had checkpoints.
+#: It was saved in a pause of `Walkers`, with a gain of 0.5, by the first release that had checkpoints.
 FORMAT_1 = Path(__file__).parent / "data" / "checkpoint-1.npz"
 STEPS = 3001
 

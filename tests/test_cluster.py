@@ -12,11 +12,11 @@ import pandas as pd
 import pytest
 import xarray
 from numba import cuda
-from sweep_models import FIRST, shifted, shifting
-from test_ending_sweeps import FOR_EVER, counting, ctrl_c_when
+from sweep_models import FIRST, FOR_EVER, counting, ctrl_c_when, shifted, shifting
 
 import numgraph as ng
 from numgraph._sweep import dask
+from numgraph._sweep.dask import gpu_ranks
 
 distributed = pytest.importorskip("distributed")
 
@@ -219,3 +219,8 @@ def test_ctrl_c_cancels_the_tasks(client):
         with ctrl_c_when(lambda: any(client.processing().values())):
             run({"goal": FOR_EVER + np.arange(40)})
         assert run({"goal": [7, 9]}).a[:, 0].values.tolist() == [7.5, 9.5]
+
+
+def test_dask_workers_that_see_the_same_gpus_are_numbered():
+    sights = {"b": ("node", None), "a": ("node", None), "c": ("other", None), "d": ("node", "1,0")}
+    assert gpu_ranks(sights) == {"a": 0, "b": 1, "c": 0, "d": 0}

@@ -7,12 +7,14 @@ import re
 import numpy as np
 import pytest
 from numba import cuda, types
-from small_kernels import FIRST, SIGNATURE, WARP, add, adding, result, run_script
+from scripts import run_script
+from small_kernels import FIRST, SIGNATURE, WARP, add, adding, result
 
 import numgraph as ng
 from numgraph._kernel.entry import link_entry
 from numgraph._plan.planner import plan
 from numgraph._plan.steps import Settings
+from numgraph._python.patching import Patches
 
 
 def compiled(func, signature=SIGNATURE, **options):
@@ -185,3 +187,21 @@ def test_the_cubin_loads_by_itself_and_takes_numbas_parameters():
     core.launch(gpu.default_stream, core.LaunchConfig(grid=1, block=32), loaded, *flattened, np.float64(2))
     gpu.sync()
     assert a.copy_to_host().tolist() == [3, 4, 5, 6]
+
+
+@pytest.mark.gpu
+def test_compile_links_for_the_architecture_that_a_graph_does():
+    major, minor = cuda.get_current_device().compute_capability
+    assert ng.compile(add, "void(float64[::1], float64)").arch == f"sm_{major}{minor}" + "a" * (major >= 9)
+
+
+def test_patches_apply_all_together_or_not_at_all():
+    class Library:
+        def present(self):
+            return "own"
+
+    own, patches = Library.present, Patches()
+    patches.replace(Library, "present", "gone")(lambda original, self: "patched")
+    with pytest.raises(ng.CompileError, match="Library has no 'gone'"), patches.applied():
+        pass
+    assert Library.present is own

@@ -1,10 +1,14 @@
 """What only the CPU device does: it checks indices, sees deadlocks, and refuses GPU code by name."""
 
+import ctypes
+import mmap
+
 import numba
 import numpy as np
 import pytest
 from llvmlite import ir
 from numba import cuda
+from numba.cuda import types
 from numba.cuda.extending import intrinsic
 from numerics import launched, rows_of, run
 
@@ -224,3 +228,24 @@ def test_a_check_fails_at_any_depth_of_a_recursion():
 
     with pytest.raises(IndexError, match="index 3 is out of range for size 3"):
         launched("cpu", kernel, (1, 1), np.zeros(3), 3)
+
+
+def test_the_cpu_refuses_a_pointer_that_is_not_the_hosts():
+    def mark(pointer):
+        pointer[0] = 1.0
+
+    def run(address):
+        g = ng.Graph()
+        kernel = ng.compile(mark, (types.CPointer(types.float64),), arch="sm_90")
+        g.launch(kernel, ng.LaunchConfig(1, 1), address)
+        g.instantiate("cpu").run()
+
+    data = np.zeros(1)
+    run(data.ctypes.data)
+    assert data[0] == 1
+    # The addresses of a GPU are reserved in the process, and barred like these.
+    page = mmap.mmap(-1, mmap.PAGESIZE)
+    address = np.frombuffer(page, np.uint8).ctypes.data
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), mmap.PAGESIZE, 0)
+    with pytest.raises(ng.GraphError, match="CPU device cannot use argument 1.*pointer to GPU memory"):
+        run(address)

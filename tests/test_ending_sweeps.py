@@ -1,54 +1,23 @@
 """Points that end at different times, and sweeps that are interrupted."""
 
-import _thread
-import threading
 import warnings
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from small_kernels import add
+from sweep_models import FOR_EVER, counting, ctrl_c_when
 
 import numgraph as ng
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Grid size")
 each_strategy = pytest.mark.parametrize("strategy", ["resident", "batch", "update"])
-FOR_EVER = 1e15
-
-
-def counting(most=10**16):
-    with ng.Graph() as g:
-        a, goal = g.zeros(4, name="a"), g.param("goal", 1.0)
-        made, met = g.zeros((), int, name="made"), g.zeros((), bool, name="met")
-        for _ in ng.loop(most, until=lambda: a[0] >= goal, count=made, met=met):
-            add[1, 4](a, 1.0)
-        add[1, 4](a, 0.5)
-    return g
-
-
-@contextmanager
-def ctrl_c_when(condition):
-    """Expect the interrupt."""
-    done = threading.Event()
-
-    def watch():
-        while not condition() and not done.wait(0.02):
-            pass
-        if not done.wait(0.3):
-            _thread.interrupt_main()
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        with pytest.raises(KeyboardInterrupt) as caught:
-            yield caught
-    finally:
-        done.set()
-        thread.join()
 
 
 @each_strategy
 @pytest.mark.parametrize("stored", [False, True])
 def test_met_shows_which_points_ran_out_of_passes(device, strategy, stored, tmp_path):
+    if stored:
+        pytest.importorskip("zarr")
     goals, store = (
         np.array([1, 255, 256, 257, 768, 999, 1000, 1001, 5000]),
         tmp_path / "s" if stored else None,
@@ -61,6 +30,7 @@ def test_met_shows_which_points_ran_out_of_passes(device, strategy, stored, tmp_
 
 
 def test_a_store_changes_neither_a_huge_step_nor_a_count_that_overflows(device, tmp_path):
+    pytest.importorskip("zarr")
     with ng.Graph() as g:
         a, made, unit = g.zeros(4, name="a"), g.zeros((), np.int8, name="made"), 4 * 10**16
         for _ in ng.loop(0, g.param("n", 1) * unit, unit, count=made):

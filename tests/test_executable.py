@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from numba import cuda
-from small_kernels import FIRST, WARP, add, adding, result, run_script, scale
+from scripts import run_script
+from small_kernels import FIRST, WARP, add, adding, result, scale
 
 import numgraph as ng
 from numgraph._kernel import linker

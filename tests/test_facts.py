@@ -1,8 +1,5 @@
 """What is known about a kernel comes from its values, and what is on no list is unknown."""
 
-import pickle
-from pathlib import Path
-
 import numpy as np
 import pytest
 from llvmlite import ir
@@ -14,7 +11,6 @@ import numgraph as ng
 from numgraph._kernel.facts import Scope
 from numgraph._kernel.kernel import code_of
 from numgraph._kernel.types import Part
-from numgraph._python.patching import Patches
 
 I32 = ir.IntType(32)
 
@@ -101,40 +97,3 @@ def test_writes_loops_and_operations():
     assert facts.loops == 1
     assert [(found.slots[n].part, found.slots[n].argument) for n in facts.written] == [(Part.ADDRESS, 2)]
     assert (facts.operations["fmul float"], facts.operations["fadd float"]) == (1, 1)
-
-
-def test_patches_apply_all_together_or_not_at_all():
-    class Library:
-        def present(self):
-            return "own"
-
-    own, patches = Library.present, Patches()
-    patches.replace(Library, "present", "gone")(lambda original, self: "patched")
-    with pytest.raises(ng.CompileError, match="Library has no 'gone'"), patches.applied():
-        pass
-    assert Library.present is own
-
-
-def loaded(name):
-    return pickle.loads((Path(__file__).parent / "data" / "pickles" / f"{name}.pickle").read_bytes())
-
-
-def test_pickles_of_the_first_release_still_serve(device):
-    kernel, y, x = loaded("kernel"), np.ones(8), np.arange(4.0)
-    assert kernel.name == "axpy"
-    for kernel in (kernel, pickle.loads(pickle.dumps(kernel))):
-        g = ng.Graph()
-        g.launch(kernel, ng.LaunchConfig(1, 8), y, x, 0.5)
-        g.instantiate(device).run()
-    np.testing.assert_array_equal(y, 1 + np.tile(x, 2))
-    assert isinstance(loaded("config"), ng.LaunchConfig)
-    assert loaded("cover").extent is not None
-    assert ng.link(loaded("linked"), arch=loaded("linked").arch).cubin.startswith(b"\x7fELF")
-
-
-@pytest.mark.gpu
-def test_a_pickled_kernel_keeps_its_linked_code():
-    g, y = ng.Graph(), np.arange(8.0)
-    g.launch(loaded("linked-kernel"), ng.LaunchConfig(1, 8), y)
-    g.instantiate("cuda").run()
-    np.testing.assert_array_equal(y, 2 * np.arange(8))

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 from numba import cuda
 from numerics import launched, rows_of
+from small_kernels import FIRST
+
+import numgraph as ng
 
 FULL = 0xFFFFFFFF
 LANE = np.arange(64) % 32
@@ -314,3 +317,18 @@ def test_cache_hints_fences_and_vector_types(device):
     out, x, counts = np.zeros(4, np.float32), np.arange(4, dtype=np.float32), np.arange(4)
     launched(device, kernel, (1, 4), out, x, counts)
     assert (out.tolist(), counts.tolist()) == ([0, 2, 6, 12], [1, 2, 3, 4])
+
+
+def test_float16_after_a_barrier(device):
+    @cuda.jit
+    def double(y, x):
+        cuda.syncthreads()
+        for _ in range(3):
+            y[cuda.threadIdx.x] += x[cuda.threadIdx.x]
+            cuda.syncthreads()
+
+    with ng.Graph() as g:
+        double[1, 4](g.zeros(4, np.float16, name="y"), g.array(FIRST.astype(np.float16)))
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert sim.read("y").tolist() == [3, 6, 9, 12]

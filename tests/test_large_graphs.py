@@ -18,10 +18,6 @@ def mix(out, source):
     out[0] = total + 1
 
 
-def mixed(out, source):
-    mix.py_func(out, source)
-
-
 def rows_and_columns(launch, frames, other, order):
     for k, kind in order:
         launch(*((frames[k], other[k]) if kind else (other[k], frames[:, 0])))
@@ -40,7 +36,7 @@ def test_many_writers_and_readers_of_one_array(device, order):
     plain = [np.arange(2 * n).reshape(n, 2) for _ in range(2)]
     arrays = [g.array(data) for data in plain]
     rows_and_columns(lambda *args: g.launch(mix, ng.LaunchConfig(1, 1), *args), *arrays, ORDERS[order](n))
-    rows_and_columns(mixed, *plain, ORDERS[order](n))
+    rows_and_columns(mix.py_func, *plain, ORDERS[order](n))
     sim = run(g, device)
     np.testing.assert_array_equal([sim.read(array) for array in arrays], plain)
     steps = plan(g._blueprint().body, Settings()).block.steps

@@ -4,13 +4,13 @@ import gc
 import threading
 import weakref
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 from numba import cuda
-from small_kernels import FIRST, WARP, add, adding, new_event, run_script, scale
+from scripts import run_script
+from small_kernels import FIRST, WARP, add, adding, new_event, scale
 
 import numgraph as ng
 from numgraph._trace.arrays import unwrap
@@ -187,27 +187,6 @@ def test_close_releases_at_once_with_no_help_from_the_collector(device):
         assert memory() is None
     finally:
         gc.enable()
-
-
-def test_two_threads_record_and_run_different_graphs(device):
-    both_recording = threading.Barrier(2, timeout=60)
-
-    def simulate(x):
-        with ng.Graph() as g:
-            a = g.zeros(4)
-            both_recording.wait()
-            for _ in g.loop(300):
-                add[1, 32](a, x)
-            both_recording.wait()
-            assert ng.current_graph() is g
-        with g.instantiate(device) as sim:
-            for _ in range(10):
-                sim.run()
-            return sim.read(a)[0]
-
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(simulate, [1.0, 2.0])) == [3000, 6000]
-    assert ng.current_graph() is None
 
 
 def test_exit_with_live_graphs_neither_hangs_nor_crashes(device):

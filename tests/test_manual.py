@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from numba import cuda
-from small_kernels import start_script
+from scripts import start_script
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,9 +3,6 @@
 import io
 import pickle
 import re
-import subprocess
-import sys
-import textwrap
 import tomllib
 from collections import namedtuple
 from pathlib import Path
@@ -17,6 +14,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from numerics import launched, run
 from packaging.requirements import Requirement
+from scripts import printed_by
 
 import numgraph as ng
 from numgraph._frontends.mlir import TESTED
@@ -517,12 +515,6 @@ def test_its_kernels_can_be_tuned(device):
     with g.instantiate(device, tuning=tuning) as sim:
         sim.run()
         assert set(sim.read("a")) == {20}
-
-
-def printed_by(program):
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_it_is_imported_only_by_the_user_and_another_version_is_refused():

@@ -5,20 +5,20 @@ import operator
 import numpy as np
 import pytest
 import random_programs
+from cards import HOPPER
 from numba import cuda, float32
 
 import numgraph as ng
 from kernels import langevin, lattice
-from numgraph._cpu.device import CPU, CpuDevice
+from numgraph._cpu.device import CpuDevice
 from numgraph._graph.arrays import bytes_at
 from numgraph._kernel.entry import link_entry
 from numgraph._optimize import cost
 from numgraph._optimize.pipeline import lower
-from numgraph._plan.limits import Limits, Rates
+from numgraph._plan.limits import Rates
 from numgraph._plan.steps import Call, Settings
 
 N = 200
-HOPPER = Limits("sm_90a", 132, CPU.limits.most_shared, 50 * 2**20, range(1))
 
 
 @pytest.mark.parametrize("seed", range(8))

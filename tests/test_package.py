@@ -6,8 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+from scripts import printed_by
 
 import numgraph as ng
+from numgraph import __main__ as self_check
+from numgraph._kernel import linker
 
 NODE = "*, after=(), name=None"
 SWEEP = "*, device=None, strategy='auto', tuning=None, specialize=True, post=None, store=None, client=None"
@@ -133,10 +136,6 @@ PROPERTIES = {
 }
 
 
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
-
-
 def test_the_public_names():
     expected = {*TYPES.split(), "__version__", *(name.partition(".")[0] for name in SIGNATURES)}
     assert set(ng.__all__) == expected
@@ -189,80 +188,16 @@ from numgraph._driver import context
 heavy = {"xarray", "pandas", "matplotlib", "zarr", "dask", "distributed", "graphviz", "tqdm"}
 print(sorted(heavy & sys.modules.keys()), context._context.cache_info().currsize > 0)
 """
-    assert python("-c", script) == "[] False\n"
+    assert printed_by(script) == "[] False\n"
 
 
 def test_the_self_check():
-    report = python("-m", "numgraph")
+    report = subprocess.check_output([sys.executable, "-m", "numgraph"], text=True)
     assert f"numgraph           {ng.__version__}" in report
     assert "small run          right" in report
 
 
-def test_too_many_nodes_are_refused(monkeypatch):
-    monkeypatch.setattr("numgraph._trace.builder.MAX_NODES", 50)
-    g = ng.Graph()
-    with pytest.raises(ng.GraphError, match="at most .* nodes"):
-        for _ in range(51):
-            g.join()
-    assert len(g.nodes) == 50
-
-
-PAST_THE_LIMITS = """
-import resource
-import numpy as np
-import numgraph as ng
-
-def nested(g, depth):
-    with g.when(True):
-        nested(g, depth - 1) if depth else g.join()
-
-def doubled():
-    g = ng.Graph()
-    g.join()
-    for _ in range(40):
-        g, child = ng.Graph(), g
-        g.embed(child), g.embed(child)
-    g.instantiate("cpu")
-
-def deep():
-    x = ng.Graph().param("x", 1.0)
-    for _ in range(10**6):
-        x = x * x + 1
-
-g = ng.Graph()
-g.fill(g.zeros(1, float, name="u"), g.param("a", 0) + g.param("b", 0))
-ng.sweep(g, {"a": [1]}, ["u"], device="cpu")
-with open("/proc/self/statm") as sizes:
-    used = int(sizes.read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
-resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-for attempt in (
-    lambda: nested(ng.Graph(), 500),
-    doubled,
-    deep,
-    lambda: ng.sweep(g, {"a": range(10**5), "b": range(10**5)}, ["u"], device="cpu"),
-    lambda: ng.sweep(g, {"a": range(10**12)}, ["u"], device="cpu"),
-):
-    try:
-        attempt()
-    except (ng.GraphError, ValueError) as error:
-        print(str(error).splitlines()[0])
-"""
-
-
-def test_limits_are_refused_within_a_cap_on_memory_and_time():
-    nesting, children, expression, *points = python("-c", PAST_THE_LIMITS).splitlines()
-    assert "more than 16 deep" in nesting
-    assert "more than 16 deep" in children
-    assert "more than 100 deep" in expression
-    assert [f"{10**9:,}" in line for line in points] == [True, True]
-
-
-def test_a_loop_of_any_length_is_a_small_graph():
-    g = ng.Graph()
-    total = g.zeros(1, np.int64)
-    for t in g.loop(2**62, until=lambda: t == 10):
-        total[0] += t
-    with g.instantiate("cpu") as sim:
-        sim.run()
-        assert (len(g.nodes), sim.read(total)[0]) == (2, 55)
+def test_the_self_check_names_an_extra_that_does_not_suit_the_driver():
+    major = linker.version()[0]
+    assert f"use the cu{major - 1} extra" in self_check._mismatch((major - 1, 4))
+    assert self_check._mismatch((major + 1, 0)) == self_check._mismatch(None)

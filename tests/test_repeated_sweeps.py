@@ -1,14 +1,13 @@
 """A call of `ng.sweep` may take over the executables of the last one, and must not show it."""
 
 import gc
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numba import cuda
 from numpy.testing import assert_array_equal
+from scripts import printed_by
 
 import numgraph as ng
 from numgraph._sweep.engine import Engine
@@ -86,5 +85,4 @@ gc.collect()
 
 @pytest.mark.gpu
 def test_a_script_may_close_cuda_before_its_graph_goes():
-    done = subprocess.run([sys.executable, "-c", CLOSING], capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout.strip()) == (0, "8.0"), done.stderr
+    assert printed_by(CLOSING) == "8.0\n"

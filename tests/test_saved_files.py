@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import saved_models as saved
 from numba import cuda
-from small_kernels import run_script
+from scripts import run_script
 
 import numgraph as ng
 from numgraph._graph import format1

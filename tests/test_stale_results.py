@@ -4,7 +4,6 @@ import os
 import sqlite3
 import sys
 import types
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -244,7 +243,7 @@ def test_a_damaged_coordinate_is_written_again(path, harm):
 def test_lost_metadata_is_an_error_that_says_so(path, name):
     echo(path)
     (path / name / "zarr.json").unlink()
-    with warnings.catch_warnings(), pytest.raises(ValueError, match="is damaged"):
+    with pytest.raises(ValueError, match="is damaged"):
         echo(path)
 
 

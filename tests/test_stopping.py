@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from numba import cuda
 from random_time_loops import random_time_loop
-from small_kernels import FIRST, add, run_script, start_script
+from scripts import run_script, start_script
+from small_kernels import FIRST, add
 from two_ways import check_with_stops
 
 import numgraph as ng

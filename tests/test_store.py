@@ -17,7 +17,7 @@ import stored_sweep
 import xarray
 from hypothesis import given
 from hypothesis import strategies as st
-from sweep_models import FIRST, shifted, shifting
+from sweep_models import FIRST, files, shifted, shifting
 
 import numgraph as ng
 from numgraph._sweep import store
@@ -31,10 +31,6 @@ TESTS = Path(__file__).parent
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "study.zarr"
-
-
-def files(folder):
-    return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.rglob("*") if p.is_file()}
 
 
 @given(st.lists(st.integers(1, 6), max_size=4), st.integers(0, 80))

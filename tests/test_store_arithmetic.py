@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import xarray
 from numba import cuda
-from sweep_models import shifted, shifting
+from sweep_models import files, shifted, shifting
 
 import numgraph as ng
 from numgraph._sweep import format1, solver
@@ -22,10 +22,6 @@ OFFSETS = np.arange(4.0)
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "study.zarr"
-
-
-def files(folder):
-    return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.rglob("*") if p.is_file()}
 
 
 def sweep(path, arithmetic):

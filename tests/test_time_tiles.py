@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pytest
 import random_stencils
+from cards import HOPPER
 from numba import cuda, float32
 from numpy.testing import assert_array_equal
 from random_stencils import any_tiles, kernel_from
@@ -23,7 +24,6 @@ from numgraph._plan.steps import Call, Settings
 from numgraph._sweep.reuse import detach
 
 SHAPE, LAUNCH = (21, 34), ((5, 5), (8, 8))
-HOPPER = Limits("sm_90", 132, 227 * 1024, 50 * 2**20, range(1))
 TURING = Limits("sm_75", 40, 64 * 1024, 4 * 2**20, range(1), most_in_cluster=1)
 
 
@@ -184,22 +184,22 @@ def test_a_loop_is_tiled_exactly_if_its_accesses_are_bounded(device, case):
     assert case in SPELLINGS or case in notes
 
 
+@cuda.jit
+def choosy(u, out, wall):
+    i, j = cuda.grid(2)
+    if 0 < i < u.shape[0] - 1 and 0 < j < u.shape[1] - 1:
+        above = u[i, j] if wall[i - 1, j] else u[i - 1, j]
+        out[i, j] = 0.25 * (above + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+
+
 def test_a_note_names_the_line_of_a_load_that_llvm_has_moved():
-    lines = [
-        "def step(u, out, wall):",
-        "    i, j = cuda.grid(2)",
-        "    if 0 < i < u.shape[0] and j < u.shape[1]:",
-        "        above = u[i, j] if wall[i - 1, j] else u[i - 1, j]",
-        "        out[i, j] = above + u[i, j - 1]",
-    ]
-    kernel = kernel_from(lines)
     with ng.Graph() as g:
-        u, out, wall = g.array(first()), g.array(first()), g.zeros(SHAPE, bool)
-        for t in g.loop(12):
-            kernel[LAUNCH](u, out, wall)
+        u, out, wall = g.zeros((256, 256)), g.zeros((256, 256)), g.zeros((256, 256), bool)
+        for t in g.loop(1000):
+            choosy[(16, 16), (16, 16)](u, out, wall)
             u, out = out, u
-    with any_tiles(0), g.instantiate("cpu") as sim:
-        assert ":4, and not at a fixed distance" in sim.explain().notes[0]
+    notes = lower(g._blueprint().body, Settings(), HOPPER).explain()[0].notes
+    assert f":{choosy.py_func.__code__.co_firstlineno + 4}, and not at a fixed distance" in notes
 
 
 def test_an_overrun_at_the_edge_is_still_reported():
