@@ -12,7 +12,7 @@ from numba.cuda import codegen
 from numba.cuda.cudadrv import driver
 
 from numgraph._cpu import device as cpu
-from numgraph._cuda import device, kernels, measure
+from numgraph._cuda import device, kernels, resources
 from numgraph._kernel import linker
 from numgraph._kernel.code import Options
 from numgraph._kernel.entry import Binary, link_entry, symbol_of
@@ -65,7 +65,7 @@ def pretend(card, patch):
         return numbas_cubin(self, card, functools.partial(get_cubin, self, cc))
 
     patch.setattr(device.CudaDevice, "attribute", published)
-    for module in (device, kernels, measure):
+    for module in (device, kernels, resources):
         patch.setattr(module, "build_entry", assembled)
     patch.setattr(cpu, "_limits", lambda cores: dataclasses.replace(cpu_limits(cores), **borrowed))
     patch.setattr(codegen.CUDACodeLibrary, "get_cubin", cubin)
