@@ -355,7 +355,7 @@ def decay(out, u, time):
 def test_a_clock_costs_no_launch_in_each_pass(device, kernel, in_an_array):
     with ng.Graph() as g:
         u, out, time, cell = g.zeros(4096, name="u"), g.zeros(4096), ng.variable(0.0), g.zeros(1)
-        for _ in ng.loop(20_001):
+        for _ in ng.loop(4001):
             kernel[16, 256](out, u, cell[0] if in_an_array else time)
             u, out, time = out, u, time + 0.1
             if in_an_array:

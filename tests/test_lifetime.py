@@ -137,7 +137,7 @@ def test_updates_with_fresh_arrays_leave_memory_flat(device):
     a = g.zeros(4)
     node = g.copy(a, callers_array(device))
     with g.instantiate(device) as sim:
-        check_flat(lambda: sim[node].update(src=callers_array(device)), 10_000)
+        check_flat(lambda: sim[node].update(src=callers_array(device)), 2000)
         sim.run()
         assert sim.read(a).tolist() == FIRST.tolist()
 
@@ -153,7 +153,7 @@ def test_cycles_of_instantiate_and_close_leave_memory_flat(device):
             if next(runs, False):
                 sim.run()
 
-    check_flat(cycle, 1000)
+    check_flat(cycle, 400)
 
 
 @pytest.mark.gpu

@@ -22,12 +22,7 @@ N = 200
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_programs_equal_python(device, seed):
-    random_programs.check_eagerly(seed, device)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_programs_need_no_clean_memory(seed, monkeypatch):
+def test_random_programs_equal_python_in_memory_that_is_not_clean(device, seed, monkeypatch):
     """A GPU's new memory holds anything, while the CPU's zeros would pass for a valid index or status."""
     allocate = CpuDevice.allocate
 
@@ -37,7 +32,7 @@ def test_random_programs_need_no_clean_memory(seed, monkeypatch):
         return memory
 
     monkeypatch.setattr(CpuDevice, "allocate", dirty)
-    random_programs.check_eagerly(seed, "cpu")
+    random_programs.check_eagerly(seed, device)
 
 
 def optimized(graph, device, *names):

@@ -53,7 +53,7 @@ def test_threads_do_not_share_executables(device):
         list(pool.map(lambda n: check(g, device, "step", [n, -n]), range(40)))
 
 
-def test_one_small_engine_is_kept_for_as_long_as_its_graph(device):
+def test_one_small_engine_is_kept_for_as_long_as_its_graph(device, monkeypatch):
     first, second = growth(), growth()
     check(first, device, "step", [1])
     before = len(engines())
@@ -64,7 +64,8 @@ def test_one_small_engine_is_kept_for_as_long_as_its_graph(device):
     assert len(kept) == before
     del second
     assert len(engines()) == before - 1
-    large = growth(2**24)
+    monkeypatch.setattr("numgraph._sweep.solver._MOST_SPARE_BYTES", 2**17)
+    large = growth(2**14)
     check(large, device, "step", [1], strategy="update")
     assert len(engines()) == before - 1
 
