@@ -1,5 +1,6 @@
 """Fixtures that every test shares. A test that takes `device` runs on each device that is present."""
 
+import gc
 import os
 import signal
 
@@ -73,6 +74,14 @@ def _interruptible():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Collect garbage less often, and without searching all that Numba has compiled for earlier files."""
+    gc.set_threshold(20_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
