@@ -1,6 +1,7 @@
 """Tunings of model functions and of sweeps: every graph that one fits has been checked."""
 
 import numpy as np
+import pytest
 from numba import cuda
 from numpy.testing import assert_array_equal
 from sweep_models import shifted, shifting
@@ -55,3 +56,28 @@ def test_trials_of_a_later_graph_with_a_capture_are_not_cached():
     for _ in range(2):
         tuning = ng.tune(model, {"library": [True]}, device="cpu", progress=False)
     assert not tuning.trials.cached[1]
+
+
+def converging():
+    with ng.Graph() as g:
+        total, goal = g.zeros(1, np.int64, name="total"), g.param("goal", 6400)
+        for t in g.loop(1000, until=lambda: total[0] >= goal):
+            count[2, 32](total, 64)
+        g.require(total[0] == goal, "the goal was missed")
+    return g
+
+
+@pytest.mark.parametrize("points", [None, {"goal": [6400]}])
+def test_a_requirement_after_a_shortened_loop_does_not_hide_a_wrong_launch(monkeypatch, points):
+    monkeypatch.setattr("numgraph._tune.evaluator._MOST_PASSES", 4)
+    monkeypatch.setattr("numgraph._tune.sweep_workload.SweepWorkload.domains", Workload.domains)
+    space = {count: [ng.LaunchConfig(1, 32)]}
+    tuning = ng.tune(converging(), space, points=points, device="cpu", progress=False)
+    assert list(tuning.trials.status) == ["ok", "wrong"]
+
+
+def test_a_sweep_whose_points_all_fail_is_not_tuned():
+    g = counting(64)
+    g.require(g.param("gain", 1.0) > 0, "the gain is negative")
+    with pytest.raises(ng.GraphError, match=r"every point failed.*the gain is negative"):
+        ng.tune(g, points={"gain": [-1.0]}, device="cpu", progress=False)

@@ -28,20 +28,24 @@ def _limited(op: ops.Loop, most: int) -> ops.Loop:
     return op.replace(stop=start + np.minimum(ops.trip_count(start, stop, step), np.int64(most)) * step)
 
 
-def shorten(body: Body, passes: int | None, values: Values) -> Shortened:
+def shorten(body: Body, passes: int | None, values: Values, after_cut: bool = False) -> Shortened:
     """Limit each nest of loops to about `passes`, and switch off callbacks and events.
 
     Outer loops give way first, so that the nodes run in the same proportions as in a whole run.
+    `after_cut` says that a loop before `body` has been shortened.
     """
     items: list[Item] = []
     deepest, cut = 1, False
     for item in body.items:
-        parts = [shorten(inner, passes, values) for inner in bodies_of(item)]
+        parts = [shorten(inner, passes, values, after_cut or cut) for inner in bodies_of(item)]
         item, op = with_bodies(item, tuple(part.body for part in parts)), item.op
         inside = max((part.passes for part in parts), default=1)
         cut |= any(part.cut for part in parts)
         if isinstance(op, ops.Barrier | ops.Message):
             item = item._replace(enabled=False)
+        elif isinstance(op, ops.Require) and (after_cut or cut):
+            # It may ask for what only the whole loop reaches, such as convergence.
+            item = item._replace(op=op.replace(condition=constant(np.True_)))
         elif isinstance(op, ops.Loop) and passes is not None:
             most, length = max(2, passes // inside), op.length(lambda bound: value_of(bound, values))
             too_long = length is None or length > most

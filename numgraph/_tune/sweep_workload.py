@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from numgraph._errors import refusal
 from numgraph._kernel import cache
 from numgraph._measure.shorten import shorten
 from numgraph._run.device import Device
@@ -20,6 +21,7 @@ from numgraph._sweep.family import Member
 from numgraph._sweep.identity import identify
 from numgraph._sweep.job import MOST_POINTS_AT_ONCE, Job, Study, frozen, pieces
 from numgraph._sweep.model import Model
+from numgraph._sweep.outcome import any_result
 from numgraph._sweep.points import Points
 from numgraph._sweep.result import Rows
 from numgraph._sweep.solver import Request, Solver
@@ -42,6 +44,10 @@ class SweepRun:
         self._rows = Rows(span, study.schema)
         # The first run compiles and instantiates.
         self.time()
+        if not any_result(self._rows.status):
+            raise refusal(
+                f"every point failed, so no result can be checked. The first was {self._rows.error}"
+            )
 
     def time(self) -> float:
         began = time.perf_counter()
