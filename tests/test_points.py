@@ -210,3 +210,24 @@ def test_records_that_print_alike_each_get_their_own_graph(field):
 
     np.testing.assert_array_equal(ng.sweep(model, {"record": records}, "out", device="cpu").out, numbers)
     assert len(built) == 2
+
+
+def test_a_carried_number_is_swept_through_a_parameter_and_not_by_its_name():
+    with ng.Graph() as g:
+        time = ng.variable(g.param("start", 0.0), name="time")
+        time += 10
+        g.zeros(1, name="end")[0] = time
+    with pytest.raises(ValueError, match="sets 'time' anew in every run"):
+        ng.sweep(g, {"time": [1.0, 2.0]}, "end", device="cpu")
+    assert ng.sweep(g, {"start": [1.0, 2.0]}, "time", device="cpu").time.values.tolist() == [11, 12]
+
+
+@pytest.mark.parametrize(
+    "view", [np.broadcast_to(np.ones(2), (2, 2)), np.lib.stride_tricks.sliding_window_view(np.ones(3), 2)]
+)
+def test_an_axis_cannot_fill_elements_that_share_their_memory(view):
+    g, contents = ng.Graph(), [[[1.0, 2.0], [3.0, 4.0]]]
+    g.bind(view, name="shared"), g.bind(np.ones((4, 4))[::2, ::-2], name="apart")
+    with pytest.raises(ValueError, match="elements of 'shared' share their memory"):
+        ng.sweep(g, {"shared": contents}, "shared", device="cpu")
+    assert ng.sweep(g, {"apart": contents}, "apart", device="cpu").apart.values.tolist() == contents

@@ -13,7 +13,9 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
+from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.blueprint import walk
 from numgraph._graph.expr import Parameter
 from numgraph._sweep.model import Model
 from numgraph._sweep.tables import MAX_POINTS, as_numbers, label_names, read_points, unknown_axis
@@ -72,6 +74,24 @@ def _meaning(value: Any, typed: bool) -> Any:
 def _index_labels(index: Any) -> np.ndarray:
     labels = np.arange(len(index)) if isinstance(index, range) else np.asarray(index)
     return labels if labels.dtype.kind in "biufmM" else np.array([str(label) for label in index], str)
+
+
+def _refuse_lost_contents(name: str, model: Model) -> None:
+    """Refuse an axis over an array that would not keep the first contents that a point gives it."""
+    array = model.named[name]
+    assigned = (item.op.dst.key for item in walk(*model.body.items) if isinstance(item.op, ops.Assign))
+    if not array.ndim and array.key in assigned:
+        raise ValueError(
+            f"the graph sets {name!r} anew in every run, so an axis cannot give its first value. Start a "
+            f"carried number from a parameter, and sweep that: ng.variable(g.param(...), name={name!r})."
+        )
+    if array.layout == "A":
+        offsets = sum(np.ix_(*(np.arange(n) * stride for n, stride in zip(array.shape, array.strides))))
+        if len(np.unique(offsets)) < array.size:
+            raise ValueError(
+                f"the elements of {name!r} share their memory, as those of a broadcast view do, so an axis "
+                "cannot give each its own value. Give the graph a copy of the array."
+            )
 
 
 class Points:
@@ -138,6 +158,7 @@ class Points:
             if name in model.params:
                 self._resolve_parameter(model.params[name], values)
             else:
+                _refuse_lost_contents(name, model)
                 self.values[name] = self._first_contents(name, model.named[name], values)
                 self.arrays.append(name)
         self.refuse_twin_dims(self.dims)
