@@ -257,3 +257,21 @@ def test_what_a_killed_process_left_is_removed_but_not_what_a_live_one_is_writin
     half.touch()
     echo(path)
     assert not half.exists()
+
+
+def test_which_variables_of_a_closure_hold_the_same_expression_is_part_of_a_kernel(path):
+    def sweep(third):
+        with ng.Graph() as g:
+            params = g.param("p", 1.0), g.param("q", 5.0)
+            a, b, c = -params[0], -params[1], -params[third]
+
+            @cuda.jit
+            def combine(u):
+                u[0] = a + 10 * b + 100 * c
+
+            combine[1, 1](g.zeros(1, name="u"))
+        return ng.sweep(g, {"p": [2.0]}, "u", store=path, device="cpu").u.item()
+
+    assert sweep(0) == sweep(0) == -252
+    with pytest.raises(ValueError, match=r"differs in: the kernels \('combine'\)"):
+        sweep(1)

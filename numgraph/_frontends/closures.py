@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,13 @@ def take(cls: type, describer: Callable[[Any], tuple[str, np.dtype]]) -> None:
 def describe(value: Any) -> tuple[str, np.dtype] | None:
     """Return the key and the type of an expression. Raise `ValueError` if a kernel cannot take it so."""
     return next((each(value) for cls, each in _describers.items() if issubclass(type(value), cls)), None)
+
+
+def key_of(value: Any) -> Hashable:
+    """Return what is equal for expressions that share a hidden argument, or the `id` of another value."""
+    with suppress(ValueError):
+        return describe(value) or id(value)
+    return id(value)
 
 
 def teach(typeof_impl: Any, from_dtype: Callable[[np.dtype], Any], compiling: Patches) -> None:

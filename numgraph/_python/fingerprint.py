@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -147,6 +147,11 @@ def _description(value: Any) -> Any:
     return "own" if is_users(type(value)) else type(value).__name__
 
 
+def _is_hidden_argument(value: Any) -> bool:
+    """Whether it is a device array or a parameter. A graph knows those of its kernels as arguments."""
+    return hasattr(type(value), "__cuda_array_interface__") or package_of(type(value)) == "numgraph"
+
+
 class _Walk(Walk):
     def __init__(self, roots: dict[str, Any], in_kernel: bool) -> None:
         self.unseen: list[str] = []
@@ -156,11 +161,8 @@ class _Walk(Walk):
     def is_leaf(self, value: Any) -> bool:
         if is_a(value, np.ndarray) and (value.dtype.hasobject or is_a(value, np.ma.MaskedArray)):
             return False
-        # A graph counts the contents of a kernel's device arrays among its own.
-        on_device = self._in_kernel and hasattr(type(value), "__cuda_array_interface__")
-        # It also knows their parameters, which are arguments like any other.
-        parameter = self._in_kernel and package_of(type(value)) == "numgraph"
-        return on_device or parameter or super().is_leaf(value) or is_a(value, np.dtype, PurePath)
+        hidden = self._in_kernel and _is_hidden_argument(value)
+        return hidden or super().is_leaf(value) or is_a(value, np.dtype, PurePath)
 
     def module(self, name: str) -> ModuleType | None:
         # The function has not run yet, and the result must be the same once it has.
@@ -228,14 +230,24 @@ class Snapshot:
     Reading source files takes longer than the rest, so it waits until the fingerprint is asked for.
     """
 
-    def __init__(self, *functions: Any, in_kernel: bool = False) -> None:
-        """Numba compiles all that a kernel uses into it, so there every value is firm."""
+    def __init__(
+        self, *functions: Any, in_kernel: bool = False, key_of: Callable[[Any], Hashable] = id
+    ) -> None:
+        """Numba compiles all that a kernel uses into it, so there every value is firm.
+
+        `key_of` is equal for the values that reach a kernel through one hidden argument.
+        """
         walk = _Walk({f"<{n}>": function for n, function in enumerate(functions)}, in_kernel)
         users = set(map(id, walk.functions))
         self._values: dict[bool, list[Any]] = {True: [], False: []}
         self._codes: dict[bool, list[CodeType]] = {True: [], False: []}
+        holders: dict[Hashable, str] = {}
         for found in sorted(walk.found, key=lambda found: found.path):
             firm, first = found.firm or in_kernel, walk.repeats.get(found.path)
+            if in_kernel and _is_hidden_argument(found.value):
+                # A launch lists each argument once, which does not say which variables share it.
+                first = holders.get(key := key_of(found.value))
+                holders.setdefault(key, found.path)
             self._values[firm].append((found.path, first or _description(found.value)))
             if id(found.value) in users and not first:
                 self._codes[firm].append(found.value.__code__)

@@ -12,7 +12,7 @@ from numba_cuda_mlir.memory_management.config import is_nrt_enabled
 from numba_cuda_mlir.numba_cuda.cudadrv import linkable_code
 
 from numgraph._config import LaunchConfig
-from numgraph._frontends import options
+from numgraph._frontends import closures, options
 from numgraph._frontends.fingerprint import fingerprint
 from numgraph._frontends.linkables import read_wrapped
 from numgraph._frontends.mlir import compiler, operations, rewrite
@@ -117,7 +117,7 @@ class MlirSource(JitSource):
             captured=captured,
             exceptions={Fault.FIRST_RAISED + n: (kind, (), None) for n, kind in errors.items()},
             cooperative=lowered.cooperative,
-            snapshot=Snapshot(self.func, *lowered.extensions, in_kernel=True),
+            snapshot=Snapshot(self.func, *lowered.extensions, in_kernel=True, key_of=closures.key_of),
             closure=tuple(dict.fromkeys(key for _, key, _ in rewritten.closure)),
             frontend=NAME,
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 from numgraph._config import LaunchConfig
 from numgraph._errors import CompileError
-from numgraph._frontends import options
+from numgraph._frontends import closures, options
 from numgraph._frontends.numba import compiler, extensions, linkables, rewrite
 from numgraph._frontends.numba.typesystem import TYPES, best_match
 from numgraph._frontends.source import Compiled, JitSource, by_address
@@ -121,7 +121,7 @@ class NumbaSource(JitSource):
             captured=tuple(captured.values()),
             exceptions={s: compiler.RAISED[s] for s in statuses if s in compiler.RAISED and settings.debug},
             cooperative=lowered.cooperative,
-            snapshot=Snapshot(self.func, *lowered.extensions, in_kernel=True),
+            snapshot=Snapshot(self.func, *lowered.extensions, in_kernel=True, key_of=closures.key_of),
             fixed_launch=launch is not None and launch.consulted,
         )
         reshapes = "nocopy_empty_reshape" in text or "numba_attempt_nocopy_reshape" in text
