@@ -275,3 +275,33 @@ def test_which_variables_of_a_closure_hold_the_same_expression_is_part_of_a_kern
     assert sweep(0) == sweep(0) == -252
     with pytest.raises(ValueError, match=r"differs in: the kernels \('combine'\)"):
         sweep(1)
+
+
+class Settings:
+    def __init__(self, scale):
+        self.scale = scale
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (Settings, lambda value: value.scale),
+        (lambda k: lambda: k, lambda value: value()),
+        (lambda k: np.pad([k], 1000), lambda value: value[1000]),
+    ],
+)
+def test_what_post_reads_from_the_point_is_part_of_it(path, make, use):
+    def model(case):
+        g = ng.Graph()
+        g.array([10.0], name="u")
+        return g
+
+    def post(outputs, point):
+        return {"scaled": outputs["u"][0] * use(point["case"])}
+
+    def sweep(k):
+        return ng.sweep(model, {"case": [make(k)]}, "u", post=post, store=path, device="cpu").scaled.item()
+
+    assert sweep(2) == sweep(2) == 20
+    with pytest.raises(ValueError, match="differs in: the post function"):
+        sweep(3)

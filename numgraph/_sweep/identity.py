@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numgraph._graph.identity import Identity, add_graph, in_words
-from numgraph._python.fingerprint import array_digest, fingerprint
+from numgraph._python.fingerprint import Snapshot, array_digest
 from numgraph._sweep import format1
-from numgraph._sweep.job import Job, Study
+from numgraph._sweep.job import Job, Study, wants_point
 from numgraph._sweep.model import Model
 
 FORMAT = 2
@@ -38,6 +38,13 @@ def _values(array: np.ndarray) -> Any:
     return array.tolist() if array.dtype.kind == "U" else array_digest(array)
 
 
+def _objects(study: Study) -> list[Any]:
+    """List the values of the model function's arguments of which a label may not tell all."""
+    points = study.points
+    axes = (points.axes[name] for name in study.arguments if points.shown[name].dtype.kind == "U")
+    return [value for values in axes for value in values if not isinstance(value, str)]
+
+
 def identify(job: Job, study: Study, device: str) -> Identity:
     identity, points = Identity(), study.points
     identity.add("points", points.dims, points.shape)
@@ -48,7 +55,8 @@ def identify(job: Job, study: Study, device: str) -> Identity:
         add_model(identity, model, job, study)
     identity.add("outputs", sorted(job.outputs))
     if job.post is not None:
-        identity.add_code("post", fingerprint(job.post))
+        given = _objects(study) if wants_point(job.post) else []
+        identity.add_code("post", Snapshot(job.post, *given).fingerprint)
     identity.add("device", device.partition(":")[0])
     identity.add("specialize", job.specialize)
     return identity
