@@ -11,6 +11,7 @@ from scripts import printed_by
 
 import numgraph as ng
 from numgraph._sweep.engine import Engine
+from numgraph._sweep.reuse import detach
 
 
 @cuda.jit
@@ -87,3 +88,23 @@ gc.collect()
 @pytest.mark.gpu
 def test_a_script_may_close_cuda_before_its_graph_goes():
     assert printed_by(CLOSING) == "8.0\n"
+
+
+def test_nothing_is_kept_of_a_graph_with_a_capture():
+    g = growth()
+    assert detach(g) is detach(g)
+    g.capture(print)
+    assert detach(g) is not detach(g)
+
+
+@pytest.mark.gpu
+def test_each_sweep_captures_what_the_function_does_now():
+    cupy = pytest.importorskip("cupy")
+
+    def work(stream, u):
+        cupy.asarray(u)[...] *= factor
+
+    g = ng.Graph()
+    g.capture(work, g.array([1.0], name="u"))
+    for factor in (2.0, 3.0):
+        assert ng.sweep(g, {}, "u", device="cuda").u.item() == factor

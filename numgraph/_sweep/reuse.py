@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from numgraph._graph.blueprint import Blueprint
+from numgraph._graph import ops
+from numgraph._graph.blueprint import Blueprint, holds
 from numgraph._sweep.model import Model, model_of
 from numgraph._trace.handles import draft_of
 
@@ -76,6 +77,8 @@ def detach(graph: object) -> Model:
     if isinstance(kept := draft.last_sweep, _Kept) and kept.is_of(blueprint):
         return kept.model
     model, draft.last_sweep = model_of(blueprint), None
-    if not any(array.storage.foreign for array in blueprint.arrays()):
+    # The function of a capture may do other work when it is called again.
+    captures = any(holds(item, ops.Capture) for item in blueprint.body.items)
+    if not captures and not any(array.storage.foreign for array in blueprint.arrays()):
         draft.last_sweep = _kept[id(model)] = _Kept(blueprint, model)
     return model
