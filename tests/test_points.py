@@ -231,3 +231,13 @@ def test_an_axis_cannot_fill_elements_that_share_their_memory(view):
     with pytest.raises(ValueError, match="elements of 'shared' share their memory"):
         ng.sweep(g, {"shared": contents}, "shared", device="cpu")
     assert ng.sweep(g, {"apart": contents}, "apart", device="cpu").apart.values.tolist() == contents
+    assert (ng.sweep(g, {"shared": [5 * view]}, "shared", device="cpu").shared == 5).all()
+
+
+def test_a_masked_number_is_an_axis_of_one_value_or_an_empty_cell():
+    g = ng.Graph()
+    g.fill(g.zeros(1, np.int64, name="u"), g.param("n", 1))
+    assert ng.sweep(g, {"n": np.ma.array(3)}, "u", device="cpu").u.item() == 3
+    for values in (np.ma.array(3, mask=True), [np.ma.array(3, mask=True)]):
+        with pytest.raises(ValueError, match="entry 0 is empty"):
+            ng.sweep(g, {"n": values}, "u", device="cpu")

@@ -33,11 +33,12 @@ def test_nothing_for_any_point_is_fine():
 def test_masked_values_are_blank():
     def post(point):
         large = np.ma.masked_less(point["u"], 8)
-        return {"large": large, "whole": large.astype(np.int32), "mean": large[:8].mean()}
+        return {"large": large, "whole": large.astype(np.int32), "mean": large[:8].mean(), "two": [large] * 2}
 
     result = ng.sweep(shifting(steps=0), {}, "u", device="cpu", post=post)
     assert_array_equal(result.large, np.where(FIRST < 8, np.nan, FIRST))
     assert_array_equal(result.whole, np.where(FIRST < 8, -(2**31), FIRST))
+    assert_array_equal(result.two, [result.large] * 2)
     assert np.isnan(result["mean"]) and result.status == 1
 
 

@@ -76,8 +76,10 @@ def _kept(returned: Any, like: dict[str, np.ndarray] | None) -> dict[str, np.nda
     for name, value in kept.items():
         if value.dtype.kind not in "biufcmM":
             raise TypeError(f"post returned {check.shown(returned[name])} for {name!r}, which is not numeric")
-        if np.ma.is_masked(returned[name]):
-            value[np.ma.getmaskarray(returned[name])] = blank(value.dtype)
+        # A plain array that is made from a list of masked ones has lost their masks.
+        given = np.ma.array(returned[name]) if isinstance(returned[name], list | tuple) else returned[name]
+        if np.ma.is_masked(given):
+            value[np.ma.getmaskarray(given)] = blank(value.dtype)
     rows = kept, kept if like is None else like
     shapes, expected = ({name: value.shape for name, value in row.items()} for row in rows)
     if shapes != expected:

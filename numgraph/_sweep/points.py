@@ -24,8 +24,9 @@ from numgraph._trace.make import converted
 
 
 def _is_empty(value: Any) -> bool:
-    missing = value is None or type(value).__name__ in ("NAType", "NaTType") or value is np.ma.masked
-    return missing or (isinstance(value, float | np.floating) and math.isnan(value))
+    missing = value is None or type(value).__name__ in ("NAType", "NaTType")
+    masked = isinstance(value, np.ma.MaskedArray) and not value.ndim and np.ma.is_masked(value)
+    return missing or masked or (isinstance(value, float | np.floating) and math.isnan(value))
 
 
 def _labels(values: Any) -> np.ndarray:
@@ -76,8 +77,8 @@ def _index_labels(index: Any) -> np.ndarray:
     return labels if labels.dtype.kind in "biufmM" else np.array([str(label) for label in index], str)
 
 
-def _refuse_lost_contents(name: str, model: Model) -> None:
-    """Refuse an axis over an array that would not keep the first contents that a point gives it."""
+def _refuse_lost_contents(name: str, model: Model, rows: np.ndarray) -> None:
+    """Refuse an axis over an array that would not keep the first contents in `rows`."""
     array = model.named[name]
     assigned = (item.op.dst.key for item in walk(*model.body.items) if isinstance(item.op, ops.Assign))
     if not array.ndim and array.key in assigned:
@@ -87,7 +88,8 @@ def _refuse_lost_contents(name: str, model: Model) -> None:
         )
     if array.layout == "A":
         offsets = sum(np.ix_(*(np.arange(n) * stride for n, stride in zip(array.shape, array.strides))))
-        if len(np.unique(offsets)) < array.size:
+        _, first, shared = np.unique(np.ravel(offsets), return_index=True, return_inverse=True)
+        if rows.reshape(len(rows), array.size)[:, first[shared]].tobytes() != rows.tobytes():
             raise ValueError(
                 f"the elements of {name!r} share their memory, as those of a broadcast view do, so an axis "
                 "cannot give each its own value. Give the graph a copy of the array."
@@ -158,8 +160,8 @@ class Points:
             if name in model.params:
                 self._resolve_parameter(model.params[name], values)
             else:
-                _refuse_lost_contents(name, model)
                 self.values[name] = self._first_contents(name, model.named[name], values)
+                _refuse_lost_contents(name, model, self.values[name])
                 self.arrays.append(name)
         self.refuse_twin_dims(self.dims)
         for name, (kind, remedy) in self._only_labels.items():
@@ -185,7 +187,7 @@ class Points:
             rounded = given is not plain and param.dtype.kind in "iu" and given.dtype.kind == "f"
             if given.ndim != 1 or rounded or (given != given).any():
                 raise ValueError(name)
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, np.ma.MaskError):
             self._refuse_words(name, values)
             given = exact = np.array([self._one(param, v, n) for n, v in enumerate(values)], param.dtype)
         self.values[name] = exact.copy()

@@ -90,7 +90,7 @@ def _entries(value: Any, name: str) -> Any:
         # Each value keeps its unit, for a model function to use or a parameter to refuse.
         return list(value) if np.ndim(value) else [value]
     if isinstance(value, np.ma.MaskedArray):
-        return value.tolist()
+        return np.ma.atleast_1d(value).tolist()
     if isinstance(value, np.ndarray):
         native = None if value.dtype.isnative else value.dtype.newbyteorder("=")
         return np.atleast_1d(np.asarray(value, native))
