@@ -3,9 +3,10 @@
 import types
 
 import numba.extending
+import numpy as np
 import pytest
 from numba import cuda
-from numba.cuda import launchconfig
+from numba.cuda import dispatcher, launchconfig
 from numba.cuda import types as nt
 from numba.cuda.extending import intrinsic, overload, overload_method
 from small_kernels import first_element
@@ -124,3 +125,44 @@ def test_an_extension_sees_each_launch_that_it_is_compiled_for(device):
     g = ng.Graph()
     node = g.launch(kernel, ng.LaunchConfig.cover(100), g.zeros(1))
     assert node.operands["config"] == ng.LaunchConfig(1, 256)
+
+
+def calling(function):
+    @cuda.jit
+    def kernel(u):
+        u[0] = function(u[1] + 2.7)
+
+    return kernel[1, 1]
+
+
+def tell_apart(first, second, path):
+    """Return the results of two launches, once the second has refused a checkpoint of the first."""
+    results = []
+    for launch in (first, second):
+        with ng.Graph() as g:
+            launch(g.zeros(2, name="u"))
+        with g.instantiate("cpu") as sim:
+            sim.run()
+            results.append(sim.read("u")[0])
+            if len(results) == 1:
+                sim.save(path / "run.npz")
+                sim.load(path / "run.npz")
+            else:
+                with pytest.raises(ValueError, match="differs in: the kernels"):
+                    sim.load(path / "run.npz")
+    return results
+
+
+def test_device_functions_that_differ_only_in_their_declared_result(tmp_path, monkeypatch, plain_numba):
+    # Numba asks the GPU for its architecture when it is given a signature.
+    monkeypatch.setattr(
+        dispatcher, "get_current_device", lambda: types.SimpleNamespace(compute_capability=(7, 5))
+    )
+    wide, narrow = (cuda.jit(f"{t}(float64)", device=True)(lambda x: x) for t in ("float64", "float32"))
+    assert tell_apart(calling(wide), calling(narrow), tmp_path) == [2.7, float(np.float32(2.7))]
+
+
+@pytest.mark.filterwarnings("ignore:Could not find source")
+def test_device_functions_that_differ_only_in_debug(tmp_path):
+    quiet, raising = (cuda.jit(device=True, debug=d, opt=False)(lambda x: x / 0.0) for d in (False, True))
+    assert tell_apart(calling(quiet), calling(raising), tmp_path) == [np.inf, 0]

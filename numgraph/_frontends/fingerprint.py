@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from numgraph._frontends import closures
-from numgraph._python.authors import declared_signatures
+from numgraph._python.authors import declared_results, declared_signatures
 from numgraph._python.names import environment, names_in
 
 _LIBRARIES = ("numba", "numba_cuda_mlir", "numpy", "math", "cmath", "operator", "builtins")
@@ -72,7 +72,8 @@ class _Key:
             return tuple(map(self.of, value))
         if hasattr(value, "py_func") and hasattr(value, "targetoptions"):
             options = tuple(sorted(value.targetoptions.items()))
-            return self.function(value.py_func), self.of(options), declared_signatures(value)
+            declared = declared_signatures(value), declared_results(value)
+            return self.function(value.py_func), self.of(options), declared
         if isinstance(value, ModuleType | type):
             self._namespaces += getattr(value, "__mro__", [value])
         return _Same(value)

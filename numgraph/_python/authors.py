@@ -34,6 +34,11 @@ def declared_signatures(jitted: Any) -> tuple[Any, ...]:
     return () if jitted._can_compile else tuple(jitted.overloads)  # noqa: SLF001
 
 
+def declared_results(jitted: Any) -> tuple[Any, ...]:
+    """Return the type of the result for each of those signatures."""
+    return tuple(jitted.overloads[each].signature.return_type for each in declared_signatures(jitted))
+
+
 def _has_kernels(members: Mapping[str, Any]) -> bool:
     return any(
         (type(value) is ModuleType and value.__name__ in ("numba.cuda", "numba_cuda_mlir.cuda", "numgraph"))

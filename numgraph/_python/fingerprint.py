@@ -22,7 +22,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgraph._python.authors import declared_signatures, is_installed, is_jitted, is_users, package_of
+from numgraph._python.authors import (
+    declared_results,
+    declared_signatures,
+    is_installed,
+    is_jitted,
+    is_users,
+    package_of,
+)
 from numgraph._python.reach import GENERATORS, PLAIN, Found, Walk, attributes_of, is_a, is_flat
 from numgraph._python.source import bytecode_digest, digest, source_digest
 
@@ -140,7 +147,13 @@ def _description(value: Any) -> Any:
     if is_a(value, enum.Enum):
         return value._name_
     if is_jitted(value):
-        return bool(value.targetoptions.get("fastmath")), list(map(str, declared_signatures(value)))
+        options, declared = value.targetoptions, (*declared_signatures(value), *declared_results(value))
+        # With debug=True, a division by zero raises.
+        return (
+            bool(options.get("fastmath")),
+            list(map(str, declared)),
+            *["debug"] * bool(options.get("debug")),
+        )
     if _is_compilers(value):
         known = attributes_of(value)
         return [str(known[name]) for name in ("name", "_name", "sig", "width", "constant") if name in known]
