@@ -1,5 +1,6 @@
 """A kernel is compiled again whenever anything that Numba would put into it has changed."""
 
+import math
 import types
 
 import numba.extending
@@ -166,3 +167,27 @@ def test_device_functions_that_differ_only_in_their_declared_result(tmp_path, mo
 def test_device_functions_that_differ_only_in_debug(tmp_path):
     quiet, raising = (cuda.jit(device=True, debug=d, opt=False)(lambda x: x / 0.0) for d in (False, True))
     assert tell_apart(calling(quiet), calling(raising), tmp_path) == [np.inf, 0]
+
+
+class Metres(float):
+    def __repr__(self):
+        return f"{self:.1f} m"
+
+
+def test_numbers_that_print_alike(tmp_path):
+    def taking(length):
+        return calling(cuda.jit(device=True)(lambda x: math.copysign(length, length)))
+
+    def sign_of(number):
+        return calling(cuda.jit(device=True)(lambda x: math.copysign(1.0, number)))
+
+    assert tell_apart(taking(Metres(1.01)), taking(Metres(1.02)), tmp_path) == [1.01, 1.02]
+    assert [first_element(sign_of(number)) for number in (math.nan, -math.nan)] == [1, -1]
+
+
+def test_long_tuples_that_differ_only_in_type(tmp_path):
+    def dividing(dtype):
+        table = tuple(np.arange(65, dtype=dtype))
+        return calling(cuda.jit(device=True)(lambda x: table[1] / table[3]))
+
+    assert tell_apart(dividing("f4"), dividing("f8"), tmp_path) == [float(np.float32(1 / 3)), 1 / 3]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import struct
 from collections.abc import Hashable
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
@@ -17,6 +18,7 @@ import numpy as np
 
 from numgraph._frontends import closures
 from numgraph._python.authors import declared_results, declared_signatures
+from numgraph._python.fingerprint import plain_text
 from numgraph._python.names import environment, names_in
 
 _LIBRARIES = ("numba", "numba_cuda_mlir", "numpy", "math", "cmath", "operator", "builtins")
@@ -49,9 +51,14 @@ class _Key:
         self.expressions: dict[str, Any] = {}
 
     def of(self, value: Any) -> Hashable:
-        if value is None or isinstance(value, int | float | complex | str | bytes | enum.Enum):
-            cls: Any = type(value)
-            return cls, repr(value), repr(getattr(value, "value", None))
+        cls: Any = type(value)
+        if isinstance(value, enum.Enum):
+            return cls, value.name, self.of(value.value)
+        if isinstance(value, float | complex):
+            # Equality would lose the sign of a zero, and a text that of a NaN.
+            return cls, struct.pack("2d", value.real, value.imag)
+        if value is None or isinstance(value, int | str | bytes):
+            return cls, plain_text(value)
         if isinstance(value, ModuleType) and _is_library(value.__name__):
             return value.__name__
         if isinstance(value, tuple):

@@ -38,6 +38,7 @@ PYTHON = "{}.{}".format(*sys.version_info)
 _MOST_FILE_BYTES = 2**26
 #: Each name in the code is looked for in so many of the folders that the code names.
 _MOST_FOLDERS = 16
+_USUAL = ("int64", "float64", "complex128")
 _WITHOUT_CONTENTS = (type(threading.Lock()), type(threading.RLock()), threading.Event, threading.local)
 
 
@@ -122,6 +123,19 @@ def _public_name(value: Any) -> str:
     return f"{next(offering, parts[0]).lstrip('_')}.{value.__name__}"
 
 
+def plain_text(value: Any) -> str:
+    """Spell a number or a string as Python does, whatever a subclass would print."""
+    base: Any = next(cls for cls in type(value).__mro__ if cls in PLAIN)
+    return str(base.__repr__(value))
+
+
+def _item_description(item: Any) -> str:
+    if not is_a(item, np.generic):
+        return repr(item)
+    # The types that Python's own numbers have need no mention.
+    return repr(item.item()) + ("" if item.dtype.name in _USUAL else item.dtype.name)
+
+
 def _description(value: Any) -> Any:
     """Describe a value, apart from what the walk finds inside it."""
     if type(value) in PLAIN:
@@ -130,7 +144,7 @@ def _description(value: Any) -> Any:
         # How its folder is spelled depends on where the program was started.
         return value.name if value.suffix else "a path"
     if is_flat(value):
-        items = [repr(item.item() if is_a(item, np.generic) else item) for item in value]
+        items = list(map(_item_description, value))
         return digest(sorted(items) if is_a(value, set, frozenset) else items)
     if is_a(value, np.ndarray, np.generic) and not value.dtype.hasobject:
         return array_digest(value)
@@ -146,6 +160,8 @@ def _description(value: Any) -> Any:
         return _public_name(value) if in_module else value.__name__
     if is_a(value, enum.Enum):
         return value._name_
+    if is_a(value, int, float, complex, str, bytes) and is_users(type(value)):
+        return "own", plain_text(value)
     if is_jitted(value):
         options, declared = value.targetoptions, (*declared_signatures(value), *declared_results(value))
         # With debug=True, a division by zero raises.
