@@ -191,3 +191,21 @@ def test_long_tuples_that_differ_only_in_type(tmp_path):
         return calling(cuda.jit(device=True)(lambda x: table[1] / table[3]))
 
     assert tell_apart(dividing("f4"), dividing("f8"), tmp_path) == [float(np.float32(1 / 3)), 1 / 3]
+
+
+def test_a_device_array_in_a_closure_that_offers_other_memory():
+    class Field:
+        @property
+        def __cuda_array_interface__(self):
+            return {"version": 3, "typestr": "<f8", "shape": (self.size,), "data": (self.address, False)}
+
+    field = Field()
+    last = cuda.jit(device=True)(lambda: field[field.size - 1])
+
+    def kernel(u):
+        u[0] = last() + field[0]
+
+    for field.address, field.size in [(2**40, 1001), (2**41, 2001)]:
+        ptx = ng.compile(kernel, "void(float64[::1])", arch="sm_90").ptx
+        assert f"+{8 * (field.size - 1)}]" in ptx
+        assert str(2**40) not in ptx

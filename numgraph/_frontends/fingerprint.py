@@ -41,6 +41,14 @@ def _is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
+def _memory_of(value: Any) -> Hashable:
+    """Describe what a device array offers now. The same object may later offer another shape or address."""
+    with suppress(Exception):
+        interface = value.__cuda_array_interface__
+        return repr([interface.get(name) for name in ("data", "shape", "strides", "typestr", "descr")])
+    return None
+
+
 class _Key:
     def __init__(self) -> None:
         self._seen: dict[int, int] = {}
@@ -83,7 +91,8 @@ class _Key:
             return self.function(value.py_func), self.of(options), declared
         if isinstance(value, ModuleType | type):
             self._namespaces += getattr(value, "__mro__", [value])
-        return _Same(value)
+            return _Same(value)
+        return _Same(value), _memory_of(value)
 
     def function(self, func: FunctionType) -> Hashable:
         self._codes.append(func.__code__)
