@@ -457,6 +457,19 @@ def test_changed_globals_overloads_and_compile_time_values_are_compiled_anew():
     assert result() == 302
 
 
+def test_a_module_that_computes_its_attributes_is_asked_again():
+    settings, values = ModuleType("settings"), SimpleNamespace()
+    settings.__getattr__ = lambda name: getattr(values, name)
+
+    @cuda.jit
+    def kernel(out):
+        out[0] = settings.rate
+
+    for values.rate in (2, 3):
+        launched("cpu", kernel, (1, 1), out := np.zeros(1))
+        assert out[0] == values.rate
+
+
 def test_the_users_own_compiles_are_unchanged(compiles_anywhere):
     def make():
         @cuda.jit(device=True, inline="never")

@@ -9,11 +9,23 @@ import pytest
 from numba import cuda
 from numba.cuda import dispatcher, launchconfig
 from numba.cuda import types as nt
-from numba.cuda.extending import intrinsic, overload, overload_method
+from numba.cuda.core.imputils import lower_constant, lower_getattr
+from numba.cuda.extending import (
+    intrinsic,
+    make_attribute_wrapper,
+    models,
+    overload,
+    overload_method,
+    register_model,
+    typeof_impl,
+)
+from numba.cuda.typing.templates import AttributeTemplate, infer_getattr
 from small_kernels import first_element
 
 import numgraph as ng
 from numgraph._frontends.numba import compiler
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size")
 
 settings = types.ModuleType("settings")
 RATE = 1
@@ -45,6 +57,52 @@ def by_intrinsic(context):
     return nt.int64(), lambda context, builder, signature, args: context.get_constant(nt.int64, rate)
 
 
+@intrinsic
+def by_subroutine(context):
+    def lower(context, builder, signature, args):
+        return context.compile_internal(builder, lambda: RATE, signature, args)
+
+    return nt.int64(), lower
+
+
+@infer_getattr
+class _Attributes(AttributeTemplate):
+    key = nt.Array
+
+    def resolve_lowered_for_a_test(self, array):
+        return nt.int64
+
+
+@lower_getattr(nt.Array, "lowered_for_a_test")
+def _(context, builder, type_, array):
+    return context.get_constant(nt.int64, RATE)
+
+
+class Knob:
+    rate = 1
+
+
+class KnobType(nt.Type):
+    """A `Knob` is compiled in as its rate."""
+
+
+knob, computing = Knob(), types.ModuleType("computing")
+computing.__getattr__ = lambda name: getattr(settings, name)
+typeof_impl.register(Knob, lambda value, context: KnobType("knob"))
+make_attribute_wrapper(KnobType, "rate", "rate")
+
+
+@register_model(KnobType)
+class _KnobModel(models.StructModel):
+    def __init__(self, manager, type_):
+        super().__init__(manager, type_, [("rate", nt.int64)])
+
+
+@lower_constant(KnobType)
+def _(context, builder, type_, value):
+    return context.get_value_type(type_)([value.rate])
+
+
 read = cuda.jit(device=True)(lambda module: module.rate)
 rate = cuda.jit(device=True)(lambda: RATE)
 call = cuda.jit(device=True)(lambda function: function())
@@ -56,6 +114,10 @@ WAYS = {
     "an overloaded method": lambda u: u.rate_for_a_test(),
     "an overload behind a device function": lambda u: through_a_callee(),
     "an intrinsic": lambda u: by_intrinsic(),
+    "a function that an intrinsic compiles": lambda u: by_subroutine(),
+    "a lowered attribute": lambda u: u.lowered_for_a_test,
+    "an object of a type of the user's": lambda u: knob.rate,
+    "a module that computes its attributes": lambda u: computing.rate,
     "a module that is passed along": lambda u: read(settings),
     "a device function that is passed along": lambda u: call(rate),
 }
@@ -72,6 +134,7 @@ def test_a_changed_value_is_seen(way, monkeypatch):
     for number in (2, 3):
         monkeypatch.setitem(globals(), "RATE", number)
         monkeypatch.setattr(settings, "rate", number, raising=False)
+        monkeypatch.setattr(knob, "rate", number)
         assert first_element(kernel[1, 1]) == number
     monkeypatch.setattr(compiler, "lower", None)
     assert first_element(kernel[1, 1]) == 3
@@ -163,7 +226,7 @@ def test_device_functions_that_differ_only_in_their_declared_result(tmp_path, mo
     assert tell_apart(calling(wide), calling(narrow), tmp_path) == [2.7, float(np.float32(2.7))]
 
 
-@pytest.mark.filterwarnings("ignore:Could not find source")
+@pytest.mark.filterwarnings("ignore:.*Could not find source")
 def test_device_functions_that_differ_only_in_debug(tmp_path):
     quiet, raising = (cuda.jit(device=True, debug=d, opt=False)(lambda x: x / 0.0) for d in (False, True))
     assert tell_apart(calling(quiet), calling(raising), tmp_path) == [np.inf, 0]

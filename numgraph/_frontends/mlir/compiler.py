@@ -17,15 +17,17 @@ from numba_cuda_mlir._whole_function_planners import _REQUIRED_DYNAMIC_SHARED_ME
 from numba_cuda_mlir.descriptor import MLIRDispatcher, MLIRDispatcherType, MLIRTypingContext, mlir_target
 from numba_cuda_mlir.lowering_utilities import context
 from numba_cuda_mlir.mlir_lowering import MLIRLower
-from numba_cuda_mlir.numba_cuda.core import ir_utils
+from numba_cuda_mlir.numba_cuda.core import base, ir_utils
 from numba_cuda_mlir.numba_cuda.core.compiler_lock import global_compiler_lock
 from numba_cuda_mlir.numba_cuda.core.errors import TypingError
 from numba_cuda_mlir.numba_cuda.np import numpy_support
+from numba_cuda_mlir.numba_cuda.typing import context as typing_context
 from numba_cuda_mlir.numba_cuda.typing import templates
 from numba_cuda_mlir.numba_cuda.typing.typeof import typeof_impl
 
 from numgraph._frontends import closures
 from numgraph._frontends.mlir import marks
+from numgraph._frontends.source import Computed, watch_lookups
 from numgraph._python.authors import declared_signatures, is_users
 from numgraph._python.patching import Original, Patches
 
@@ -43,7 +45,7 @@ class Lowered(NamedTuple):
     links: list[Any]
     captured: list[Any]
     #: The user's functions behind the overloads, intrinsics and lowerings that it uses, and those that run
-    #: Python while they are compiled.
+    #: Python while they are compiled. Also what the user's modules have computed.
     extensions: tuple[Any, ...]
     cooperative: bool
 
@@ -55,7 +57,7 @@ class _Compile:
         self._undo = undo
         self.links: list[Any] = []
         self.results: list[Any] = []
-        self.extensions: dict[FunctionType, None] = {}
+        self.extensions: dict[FunctionType | Computed, None] = {}
         #: Why the last global that had no type had none.
         self.untyped = ""
         self._twins: dict[Any, Any] = {}
@@ -86,6 +88,13 @@ class _Compile:
 _patches = Patches()
 _compiles: list[_Compile] = []
 marks.watch(_patches)
+watch_lookups(
+    _patches,
+    base,
+    typing_context,
+    lambda function: _compiles[-1].note(function),
+    lambda computed: _compiles[-1].extensions.setdefault(computed),
+)
 closures.keep_unknown(_patches, ir_utils)
 closures.teach(typeof_impl, numpy_support.from_dtype, _patches)
 

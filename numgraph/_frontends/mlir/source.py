@@ -12,7 +12,7 @@ from numba_cuda_mlir.memory_management.config import is_nrt_enabled
 from numba_cuda_mlir.numba_cuda.cudadrv import linkable_code
 
 from numgraph._config import LaunchConfig
-from numgraph._frontends import closures, options
+from numgraph._frontends import options
 from numgraph._frontends.fingerprint import fingerprint
 from numgraph._frontends.linkables import read_wrapped
 from numgraph._frontends.mlir import compiler, operations, rewrite
@@ -25,7 +25,6 @@ from numgraph._kernel.faults import Fault
 from numgraph._kernel.pieces import Piece
 from numgraph._kernel.types import ArgumentType
 from numgraph._llvm.passes import Unit
-from numgraph._python.fingerprint import Snapshot
 
 NAME = "numba-cuda-mlir"
 
@@ -117,7 +116,7 @@ class MlirSource(JitSource):
             captured=captured,
             exceptions={Fault.FIRST_RAISED + n: (kind, (), None) for n, kind in errors.items()},
             cooperative=lowered.cooperative,
-            snapshot=Snapshot(self.func, *lowered.extensions, in_kernel=True, key_of=closures.key_of),
+            snapshot=self._snapshot(lowered.extensions),
             closure=tuple(dict.fromkeys(key for _, key, _ in rewritten.closure)),
             frontend=NAME,
         )

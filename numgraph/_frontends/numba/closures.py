@@ -12,6 +12,7 @@ from numba.cuda.core import ir_utils
 from numba.cuda.target import CUDATargetContext
 
 from numgraph._frontends.closures import describe, keep_unknown
+from numgraph._frontends.numba.extensions import usage
 from numgraph._python.patching import Patches
 
 #: Such a call, with the type of its result, the expression's key, and which part of a complex number it is.
@@ -25,6 +26,7 @@ def watch(patches: Patches) -> None:
     @patches.replace(CUDATargetContext, "get_constant_generic")
     def constant(original: Callable[..., Any], context: Any, builder: Any, type_: Any, value: Any) -> Any:
         if (described := describe(value)) is None:
+            usage.note_constant(type_, value)
             return original(context, builder, type_, value)
 
         def part(of: Any, number: int = 0) -> Any:

@@ -34,6 +34,7 @@ from numgraph._frontends.fingerprint import fingerprint
 from numgraph._frontends.numba import closures, extensions
 from numgraph._kernel.faults import Fault, Raised
 from numgraph._llvm import passes
+from numgraph._python.authors import is_users_module
 from numgraph._python.patching import Patches
 
 #: Numba's IR depends on the architecture only below this, which is also CUDA 13's oldest.
@@ -56,7 +57,7 @@ class Lowered(NamedTuple):
     links: list[Any]
     captured: list[Any]
     cooperative: bool
-    #: The user's functions behind the overloads, intrinsics and lowerings that it uses.
+    #: What `extensions.usage` has found.
     extensions: tuple[Any, ...]
 
 
@@ -211,9 +212,15 @@ def _give_back(callee: Any, overloads: Any) -> None:
     """Restore a device function's own compiles, and keep those of ours that its key accounts for."""
     usage, ours = extensions.usage, callee.overloads
     callee.overloads = overloads
-    consulted = usage.functions or (usage.launch is not None and usage.launch.consulted)
+    consulted = usage.found or (usage.launch is not None and usage.launch.consulted)
     if consulted or any(_stands_for_python(type_) for argtypes in ours for type_ in argtypes):
         _private_overloads.pop(callee, None)
+
+
+def _forget_users(subroutines: dict[Any, Any]) -> None:
+    """Numba knows what a lowering has compiled by its code and its closure, and not by its globals."""
+    for key in [key for key, result in subroutines.items() if is_users_module(str(result.fndesc.modname))]:
+        del subroutines[key]
 
 
 @contextmanager
@@ -222,6 +229,7 @@ def _isolated(launch: extensions.Launch | None) -> Iterator[None]:
         _, context = contexts()
         undo.callback(setattr, context, "cached_internal_func", context.cached_internal_func)
         context.cached_internal_func = _private_subroutines[has_runtime()]
+        undo.callback(_forget_users, context.cached_internal_func)
         extensions.usage.begin(launch)
         undo.callback(extensions.usage.begin, None)
         try:
@@ -262,5 +270,5 @@ def lower(
             links=list(library._linking_files),
             captured=list(library.referenced_objects.values()),
             cooperative=library.use_cooperative,
-            extensions=tuple(extensions.usage.functions),
+            extensions=tuple(extensions.usage.found.values()),
         )

@@ -5,15 +5,17 @@ Nothing that a kernel refers to leads to the function behind an `@overload`, so 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any
 
 import numba.core.typing.templates
 from numba.cuda import launchconfig
 from numba.cuda.core import base
-from numba.cuda.typing import templates
+from numba.cuda.typing import context, templates
+from numba.cuda.typing.typeof import typeof_impl
 
+from numgraph._frontends.source import watch_lookups
 from numgraph._python.authors import is_users
 from numgraph._python.patching import Patches
 
@@ -47,15 +49,22 @@ class Usage:
 
     def begin(self, launch: Launch | None) -> None:
         self.launch = launch
-        self.functions: dict[FunctionType, None] = {}
+        #: The user's functions, the constants of the user's types, and what modules have computed.
+        self.found: dict[Hashable, Any] = {}
         self._implementations: dict[type, dict[Any, Any]] = {}
 
     def note(self, function: Any, template: Any = None) -> None:
         if isinstance(function, FunctionType) and is_users(function):
-            self.functions[function] = None
+            self.found[function] = function
             if template is not None:
                 # Numba would keep what the function returned the first time, with the values of that time.
                 template._impl_cache = self._implementations.setdefault(type(template), {})
+
+    def note_constant(self, type_: Any, value: Any) -> None:
+        """Only the user's own functions know which attributes of such a value are compiled in."""
+        if is_users(type(type_)):
+            self.found[id(value)] = value
+            self.note(typeof_impl.dispatch(type(value)))
 
 
 usage = Usage()
@@ -82,10 +91,7 @@ def watch(patches: Patches) -> None:
             usage.note(template._definition_func, template)
             return original(template, *args)
 
-    @patches.replace(base._wrap_impl, "__init__")
-    def lowering(original: Callable[..., Any], wrapper: Any, function: Any, *args: Any) -> None:
-        usage.note(function)
-        original(wrapper, function, *args)
+    watch_lookups(patches, base, context, usage.note, lambda each: usage.found.setdefault(each, each))
 
     @patches.replace(launchconfig._dispatcher, "get_current_launch_config")
     def current_launch(original: Callable[..., Any]) -> Any:

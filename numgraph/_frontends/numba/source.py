@@ -10,7 +10,7 @@ from typing import Any
 
 from numgraph._config import LaunchConfig
 from numgraph._errors import CompileError
-from numgraph._frontends import closures, options
+from numgraph._frontends import options
 from numgraph._frontends.numba import compiler, extensions, linkables, rewrite
 from numgraph._frontends.numba.typesystem import TYPES, best_match
 from numgraph._frontends.source import Compiled, JitSource, by_address
@@ -18,7 +18,6 @@ from numgraph._frontends.typesystem import Signature
 from numgraph._kernel import toolkit
 from numgraph._kernel.code import Code, normal_form
 from numgraph._kernel.types import ArgumentType
-from numgraph._python.fingerprint import Snapshot
 
 _COUNTS_REFERENCES = re.compile(r'^(\s*call|declare) void @"NRT_(in|de)cref"\(.*\n', re.M)
 
@@ -121,7 +120,7 @@ class NumbaSource(JitSource):
             captured=tuple(captured.values()),
             exceptions={s: compiler.RAISED[s] for s in statuses if s in compiler.RAISED and settings.debug},
             cooperative=lowered.cooperative,
-            snapshot=Snapshot(self.func, *lowered.extensions, in_kernel=True, key_of=closures.key_of),
+            snapshot=self._snapshot(lowered.extensions),
             fixed_launch=launch is not None and launch.consulted,
         )
         reshapes = "nocopy_empty_reshape" in text or "numba_attempt_nocopy_reshape" in text
