@@ -1,5 +1,6 @@
 """A kernel is compiled again whenever anything that Numba would put into it has changed."""
 
+import collections
 import math
 import types
 
@@ -272,3 +273,14 @@ def test_a_device_array_in_a_closure_that_offers_other_memory():
         ptx = ng.compile(kernel, "void(float64[::1])", arch="sm_90").ptx
         assert f"+{8 * (field.size - 1)}]" in ptx
         assert str(2**40) not in ptx
+
+
+def test_named_tuples_that_differ_only_in_the_order_of_their_fields(tmp_path):
+    @cuda.jit
+    def kernel(u, rates):
+        u[0] = rates.gain - rates.loss
+
+    def launch(fields):
+        return lambda u: kernel[1, 1](u, collections.namedtuple("Rates", fields)(1.0, 5.0))
+
+    assert tell_apart(launch("gain loss"), launch("loss gain"), tmp_path) == [-4, 4]

@@ -154,8 +154,10 @@ class JitSource(abc.ABC):
             )
         return [found[key] for key in code.closure]
 
-    def _snapshot(self, extensions: tuple[Any, ...]) -> Snapshot:
-        return Snapshot(self.func, *_present(extensions), in_kernel=True, key_of=closures.key_of)
+    def _snapshot(self, signature: Signature, extensions: tuple[Any, ...]) -> Snapshot:
+        # The text of a signature leaves out the names of a named tuple's fields.
+        roots = *_present(extensions), *self.types.field_names(signature)
+        return Snapshot(self.func, *roots, in_kernel=True, key_of=closures.key_of)
 
     def _state_of(self, extensions: tuple[Any, ...]) -> Any:
         return extensions and (Snapshot(*_present(extensions), in_kernel=True).key, self._registered())

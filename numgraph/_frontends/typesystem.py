@@ -90,6 +90,13 @@ class TypeSystem:
         else:
             yield from self.leaves(type_.dtype) if isinstance(type_, self.types.EnumMember) else (type_,)
 
+    def field_names(self, type_: Any) -> Iterator[tuple[str, ...]]:
+        """Yield the names of the fields of each named tuple among the arguments."""
+        if isinstance(type_, self.types.BaseNamedTuple):
+            yield tuple(type_.fields)
+        for member in type_ if isinstance(type_, self.types.BaseTuple | tuple) else ():
+            yield from self.field_names(member)
+
     def _parts(self, leaf: Any) -> list[tuple[Part, int]]:
         if isinstance(leaf, self.types.Array):
             # The first two are its memory's owner and its Python object.

@@ -116,7 +116,7 @@ class MlirSource(JitSource):
             captured=captured,
             exceptions={Fault.FIRST_RAISED + n: (kind, (), None) for n, kind in errors.items()},
             cooperative=lowered.cooperative,
-            snapshot=self._snapshot(lowered.extensions),
+            snapshot=self._snapshot(signature, lowered.extensions),
             closure=tuple(dict.fromkeys(key for _, key, _ in rewritten.closure)),
             frontend=NAME,
         )

@@ -120,7 +120,7 @@ class NumbaSource(JitSource):
             captured=tuple(captured.values()),
             exceptions={s: compiler.RAISED[s] for s in statuses if s in compiler.RAISED and settings.debug},
             cooperative=lowered.cooperative,
-            snapshot=self._snapshot(lowered.extensions),
+            snapshot=self._snapshot(signature, lowered.extensions),
             fixed_launch=launch is not None and launch.consulted,
         )
         reshapes = "nocopy_empty_reshape" in text or "numba_attempt_nocopy_reshape" in text
