@@ -75,6 +75,14 @@ def test_a_callback_changes(run_updated):
     assert seen == [[4, 5]]
 
 
+def test_the_arguments_of_a_callback_change_places(run_updated):
+    g, a, _ = adding()
+    seen, label = [], "label"
+    node = g.callback(lambda *given: seen.extend(map(type, given)), label, a)
+    run_updated(g, node, arrays=(a, label))
+    assert seen == [np.ndarray, str]
+
+
 def test_an_event_changes(run_updated, device):
     g, old, new = adding()[0], new_event(device), new_event(device)
     if device == "cuda":

@@ -122,8 +122,14 @@ class MemsetNode(Node):
 class HostNode(Node):
     def operands(self) -> Any:
         op = self.step.op
-        constants = [id(operand.value) for operand in op.operands if isinstance(operand, ops.Constant)]
-        return id(op.fn), constants, self.addresses(*self.step.arrays)
+        # The function that CUDA calls keeps its step, which decides the order and the form of the arguments.
+        forms = [
+            id(each.value)
+            if isinstance(each, ops.Constant)
+            else (isinstance(each, ArrayRef), getattr(each, "weak", None))
+            for each in op.operands
+        ]
+        return id(op.fn), forms, self.addresses(*self.step.arrays)
 
     def add(self, graph: Any, deps: list[Any]) -> Any:
         step, channel = self.step, self.shared.channel
