@@ -11,7 +11,9 @@ from scripts import run_script
 from small_kernels import SIGNATURE, result
 
 import numgraph as ng
+from numgraph._cpu import runner
 from numgraph._kernel import cache, linker
+from numgraph._kernel.entry import build_entry, link_entry
 
 KERNEL = 'extern "C" __global__ void k(int* a) { *a = 1; }'
 OFFSET = 1.0
@@ -62,6 +64,28 @@ def test_an_edited_global_closure_or_device_function_never_gets_stale_code(devic
     assert value() == 22
     helper = cuda.jit(device=True)(lambda: -OFFSET)
     assert value() == 18
+
+
+@cuda.jit
+def add_double_add(a, b):
+    i = cuda.grid(1)
+    a[i] += 1
+    b[i] *= 2
+    a[i] += 1
+
+
+def test_arrays_that_overlap_never_get_the_code_for_arrays_that_do_not(device, monkeypatch):
+    stubs, build = [], runner.build_launcher
+    monkeypatch.setattr(runner, "build_launcher", lambda stub, arch: stubs.append(stub) or build(stub, arch))
+    for overlapping, expected in [(False, 4), (True, 9)]:
+        with ng.Graph() as g:
+            a, b = g.zeros(4097, name="a"), g.zeros(4097)
+            for _ in range(2):
+                add_double_add[32, 128](a[:4096], a if overlapping else b)
+        assert result(g, device)[:4096] == [expected] * 4096
+    # The CPU device makes no use of what a GPU's compiler is told about overlaps.
+    for stub in stubs:
+        assert build_entry(stub, "sm_90").cubin == link_entry(stub, "sm_90", "cubin").data
 
 
 def test_an_edited_linked_file_or_its_header_never_gets_stale_code(tmp_path):

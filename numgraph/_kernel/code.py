@@ -109,7 +109,9 @@ class Code:
     @functools.cached_property
     def digest(self) -> str:
         """Equal for kernels that compile to the same code. It is a cache key, and is never saved."""
-        digest = hashlib.sha256(repr((self.name, self.symbol, self.options)).encode())
+        # A region's entry promises the compiler what `disjoint` says, and its symbol does not show that.
+        disjoint = isinstance(self, RegionCode) and self.disjoint
+        digest = hashlib.sha256(repr((self.name, self.symbol, self.options, disjoint)).encode())
         for piece in self.links:
             digest.update(piece.digest.encode())
         return digest.hexdigest()
