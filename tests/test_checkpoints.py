@@ -4,12 +4,14 @@ import json
 import resource
 import shutil
 import signal
+import warnings
 import zipfile
 from pathlib import Path
 from time import sleep
 
 import numpy as np
 import pytest
+import saved_models
 from numba import cuda
 from numba.cuda.random import xoroshiro128p_uniform_float64
 from scripts import run_script
@@ -175,6 +177,27 @@ def refused(model, path, pattern):
 def test_another_graphs_file_is_refused(tmp_path, change):
     paused(tmp_path / "run.npz")
     refused(Walkers(**change), tmp_path / "run.npz", "is of another graph, which differs in")
+
+
+def test_a_tuning_may_change_the_launches_and_nothing_else_may(tmp_path):
+    def tuned(graph):
+        with warnings.catch_warnings(action="ignore"):
+            tuning = ng.Tuning.load(FORMAT_1.parent / "format-2" / "tuning.json")
+            return graph.instantiate("cpu", tuning=tuning)
+
+    def plain(graph):
+        return graph.instantiate("cpu")
+
+    other = saved_models.model()
+    other.nodes[-1].update(config=ng.LaunchConfig(1, 1))
+    for saving, loading in [(tuned, plain), (plain, tuned)]:
+        first, second = saving(saved_models.model()), loading(saved_models.model())
+        first.run()
+        first.save(tmp_path / "run.npz")
+        second.load(tmp_path / "run.npz")
+        np.testing.assert_allclose(second.read("u"), saved_models.expected())
+        with pytest.raises(ValueError, match="differs in: the launch configurations"):
+            plain(other).load(tmp_path / "run.npz")
 
 
 def test_a_damaged_file_is_refused_or_loads_right(tmp_path):

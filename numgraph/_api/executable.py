@@ -16,12 +16,14 @@ import numpy as np
 from numgraph import _checks as check
 from numgraph._api.executable_node import Edit, ExecutableNode
 from numgraph._api.hints import ArrayLike, Data, Number
+from numgraph._config import LaunchConfig
 from numgraph._devices import open_device
 from numgraph._driver import reentry
 from numgraph._driver.calls import cu
 from numgraph._errors import Error, GraphError
+from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, StorageKind
-from numgraph._graph.blueprint import Blueprint, map_items, sorted_items
+from numgraph._graph.blueprint import Blueprint, Item, map_items, sorted_items, walk
 from numgraph._measure.profile import profile
 from numgraph._plan.steps import Settings
 from numgraph._run import checkpoint, takeover, turns
@@ -93,6 +95,8 @@ class Executable:
     ) -> None:
         draft = draft_of(graph)
         self._tuning = overrides_of(tuning)
+        #: The launch that the user wrote, for each node and the launch that the tuning has given it.
+        self._as_written: dict[tuple[int, LaunchConfig], LaunchConfig] = {}
         specialize, device_launch = (
             check.flag(specialize, "specialize"),
             check.flag(device_launch, "device_launch"),
@@ -120,7 +124,23 @@ class Executable:
         blueprint = draft.blueprint()
         if self._tuning is None:
             return blueprint
-        return blueprint._replace(body=self._tuning.body(blueprint.body))
+        body = self._tuning.body(blueprint.body)
+        for written, tuned in zip(walk(*blueprint.body.items), walk(*body.items), strict=True):
+            if isinstance(written.op, ops.Launch) and isinstance(tuned.op, ops.Launch):
+                self._as_written[tuned.serial, tuned.op.config] = written.op.config
+        return blueprint._replace(body=body)
+
+    def _untuned(self, blueprint: Blueprint) -> Blueprint:
+        """Undo the tuning's launches, which have been checked to leave the results as they are."""
+
+        def undo(item: Item) -> Item:
+            if not isinstance(op := item.op, ops.Launch):
+                return item
+            return item._replace(
+                op=op.replace(config=self._as_written.get((item.serial, op.config), op.config))
+            )
+
+        return blueprint._replace(body=map_items(blueprint.body, undo))
 
     @contextmanager
     def _open(self) -> Iterator[State]:
@@ -197,7 +217,7 @@ class Executable:
             file = check.path(path, "path")
             self._turns.take(turns.READ)
             state.wait()
-            checkpoint.save(state, file, self._tuning is not None)
+            checkpoint.save(state, file, self._untuned(state.blueprint))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Wait, and take the state from a checkpoint of the same graph, from any process or device.
@@ -208,7 +228,7 @@ class Executable:
         with self._open() as state:
             file = check.path(path, "path")
             state.wait()
-            found = checkpoint.read(state, file, self._tuning is not None)
+            found = checkpoint.read(state, file, self._untuned(state.blueprint))
             self._turns.take(turns.PREPARE)
             checkpoint.restore(state, found)
             self._set_by_user.update(found.values)

@@ -147,7 +147,8 @@ def _checksums(state: State, arrays: list[ArrayRef]) -> list[str]:
     return [digest(array_digest(state.read(array))) for array in arrays]
 
 
-def save(state: State, path: Path, tuned: bool) -> None:
+def save(state: State, path: Path, untuned: Blueprint) -> None:
+    """`untuned` is the state's graph with the launches that the user wrote."""
     inventory, params = _inventory(state.blueprint), list(state.blueprint.params)
     kept = state.pauses.kept.items() if state.paused else ()
     arrays = inventory.saved | {f"run/{name}": a for name, a in kept if a.storage in state.machine.owned}
@@ -155,8 +156,7 @@ def save(state: State, path: Path, tuned: bool) -> None:
         "format": FORMAT,
         "numgraph": __version__,
         "device": state.device.name,
-        "identity": _identity(state.blueprint, inventory.constants).to_json(),
-        "tuned": tuned,
+        "identity": _identity(untuned, inventory.constants).to_json(),
         "paused": sorted(state.paused.items()),
         "parameters": params,
         "arrays": list(arrays),
@@ -188,14 +188,12 @@ class _Refused(ValueError):
 
 
 def _check_graph(
-    state: State, path: Path, header: dict[str, Any], inventory: _Inventory, tuned: bool
+    state: State, path: Path, header: dict[str, Any], inventory: _Inventory, untuned: Blueprint
 ) -> None:
     if header["format"] != FORMAT:
         raise _Refused(f"the checkpoint {path} has format {header['format']!r}; upgrade numgraph to read it")
     saved = Identity.from_json(header["identity"])
-    differing, unknown, _ = _identity(state.blueprint, inventory.constants).compare(saved)
-    # A tuning has been checked to leave the results as they are.
-    differing = [key for key in differing if key != "launches" or not (tuned or header["tuned"])]
+    differing, unknown, _ = _identity(untuned, inventory.constants).compare(saved)
     what = (
         in_words(differing) if set(header["parameters"]) == set(state.blueprint.params) else "the parameters"
     )
@@ -214,7 +212,7 @@ def _check_graph(
             )
 
 
-def _read(state: State, path: Path, archive: zipfile.ZipFile, tuned: bool) -> Checkpoint:
+def _read(state: State, path: Path, archive: zipfile.ZipFile, untuned: Blueprint) -> Checkpoint:
     def member(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         with archive.open(f"{name}.npy") as file:
             data = np.lib.format.read_array(file, allow_pickle=False)
@@ -229,7 +227,7 @@ def _read(state: State, path: Path, archive: zipfile.ZipFile, tuned: bool) -> Ch
         return data.view(dtype)
 
     header, inventory = json.loads(archive.read(_HEADER)), _inventory(state.blueprint)
-    _check_graph(state, path, header, inventory, tuned)
+    _check_graph(state, path, header, inventory, untuned)
     names, own = header["arrays"], list(inventory.saved.values())
     paused = {int(number): int(passes) for number, passes in header["paused"]}
     if len(names) < len(own) or not all(
@@ -244,11 +242,11 @@ def _read(state: State, path: Path, archive: zipfile.ZipFile, tuned: bool) -> Ch
     return Checkpoint(paused, values, [(a, member(name, a.shape, a.dtype)) for name, a in zip(names, arrays)])
 
 
-def read(state: State, path: Path, tuned: bool) -> Checkpoint:
+def read(state: State, path: Path, untuned: Blueprint) -> Checkpoint:
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                return _read(state, path, archive, tuned)
+                return _read(state, path, archive, untuned)
         except _Refused as refused:
             raise ValueError(*refused.args) from None
         except (Warning, Error):
