@@ -90,6 +90,29 @@ def test_a_script_may_close_cuda_before_its_graph_goes():
     assert printed_by(CLOSING) == "8.0\n"
 
 
+REOPENING = """
+from numba import cuda
+import numgraph as ng
+@cuda.jit
+def add(u, a):
+    u[cuda.grid(1)] += a
+with ng.Graph() as g:
+    add[1, 4](g.zeros(4, name="u"), g.param("a", 1.0))
+for restarts in (True, True, False):
+    if restarts:
+        cuda.current_context()
+    with g.instantiate("cuda") as sim:
+        sim.run()
+        print(sim.read("u").sum(), ng.sweep(g, {"a": [2.0]}, ["u"], device="cuda").u.values.sum())
+    cuda.close()
+"""
+
+
+@pytest.mark.gpu
+def test_nothing_is_reused_from_before_cuda_was_closed():
+    assert printed_by(REOPENING) == "4.0 8.0\n" * 3
+
+
 def test_nothing_is_kept_of_a_graph_with_a_capture():
     g = growth()
     assert detach(g) is detach(g)

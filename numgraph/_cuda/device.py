@@ -31,13 +31,14 @@ _opening = threading.Lock()
 
 
 def open_cuda(ordinal: int | None) -> CudaDevice:
-    ordinal = open_context(ordinal).ordinal
+    context = open_context(ordinal)
     with _opening:
-        return _open(ordinal)
+        return _open(context.ordinal, context.incarnation())
 
 
 @functools.cache
-def _open(ordinal: int) -> CudaDevice:
+def _open(ordinal: int, incarnation: int | None) -> CudaDevice:
+    """A reset of the context ends all that a device keeps, so each incarnation has a device of its own."""
     return CudaDevice(ordinal)
 
 

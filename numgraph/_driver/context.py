@@ -81,7 +81,11 @@ def open_context(ordinal: int | None) -> Context:
         raise (DeviceError if count else NoDeviceError)(
             f"there is no device cuda:{ordinal}; this machine has {count} GPUs"
         )
-    return _context(ordinal)
+    context = _context(ordinal)
+    if context.incarnation() is None:
+        # It has been reset, and nothing has started it since.
+        call("cuDevicePrimaryCtxRetain", context.handle)
+    return context
 
 
 _context = functools.cache(Context)

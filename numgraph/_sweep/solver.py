@@ -149,7 +149,7 @@ class Solver(PointSolver):
         if (plan := plans.pop(which, None)) is None:
             made, wanted = recipe(), Strategy(job.strategy)
             plan = Plan(made, *choose(wanted, made, limits, settings, size, job.tuned.unroll, self._room))
-        made_from = which, job.tuned, self.label
+        made_from = which, job.tuned, id(self.device)
         engine = take_spare(job.model, made_from) or Engine(plan, self.device, size, job.tuned)
         self._engines[key] = engine
         # A plan that was made with a warning is made again, so that the warning is too.
