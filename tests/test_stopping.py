@@ -262,6 +262,25 @@ def test_what_was_read_before_a_pause_outlasts_writes_and_updates(device):
     assert (sim.read(u)[0], sim.read(v).tolist()) == (5000, (20_000 + FIRST).tolist())
 
 
+@pytest.mark.parametrize("arm", [0, 1])
+def test_a_child_in_two_arms_goes_on_with_the_element_of_the_arm_that_was_taken(device, arm):
+    with ng.Graph() as child:
+        u = child.zeros(4, name="u")
+        gain = child.array(FIRST)[1]
+        for _ in child.loop(child.param("steps", 5000)):
+            add[1, 4](u, gain)
+    with ng.Graph() as g:
+        g.callback(lambda: sim.stop())
+        with g.when(g.param("arm", arm) == 0):
+            g.embed(child)
+        with g.otherwise():
+            g.embed(child)
+    sim = g.instantiate(device, optimize=False)
+    sim.run()
+    sim.resume()
+    assert sim.read("u")[0] == 10_000
+
+
 def test_a_bar_counts_the_passes(device, capsys):
     with endless().instantiate(device, progress=True) as sim:
         sim.run(steps=12345)

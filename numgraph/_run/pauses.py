@@ -71,6 +71,15 @@ def _loops(*items: Item) -> list[ops.Pausable]:
     return [item.op for item in _outside_loops(*items) if isinstance(item.op, ops.Pausable)]
 
 
+def _on_the_way(body: Body, paused: Collection[int]) -> Iterator[Item]:
+    """Yield the items of a body, and those of the arms and children in it that hold a paused loop."""
+    for item in body.items:
+        yield item
+        for inner in () if isinstance(item.op, ops.Loop) else bodies_of(item):
+            if any(number_of(op) in paused for op in _loops(*inner.items)):
+                yield from _on_the_way(inner, paused)
+
+
 def _waits(body: Body, numbers: Collection[int], in_turn: bool) -> Iterator[tuple[Item, frozenset[int]]]:
     """Yield the items in order, each with the nearest of these loops that it depends on.
 
@@ -176,11 +185,13 @@ class Pauses:
         length = op.length()
         return length is None or (length > 1 and (op.seconds is None or length * op.seconds > LATENCY))
 
-    def _with_elements(self, items: list[Item]) -> list[Item]:
-        """Read again the elements that these items use, and that were read before the pause."""
+    def _resumed(self, paused: Collection[int]) -> list[Item]:
+        """Return what a pause has left, after new reads of the elements that it needs from before."""
+        items = _remainder(self._marked, paused, self._in_turn)
         needed, present = origins_in(*items), {item.serial for item in walk(*items)}
         kept, reads = {array.storage for array in self.kept.values()}, {}
-        for item in (item for item in _outside_loops(*self._marked.items) if item.serial not in present):
+        # A child that is embedded in several places keeps its elements in each.
+        for item in (item for item in _on_the_way(self._marked, paused) if item.serial not in present):
             op = item.op
             if isinstance(op, ops.Keep) and isinstance(op.value, Term):
                 op = ops.Read(op.dst, op.value)
@@ -220,11 +231,7 @@ class Pauses:
         return rewired(body, items)
 
     def variant(self, paused: Collection[int], may_pause: bool) -> Variant:
-        body = (
-            Body(tuple(self._with_elements(_remainder(self._marked, paused, self._in_turn))))
-            if paused
-            else self._marked
-        )
+        body = Body(tuple(self._resumed(paused))) if paused else self._marked
         numbers = {number_of(op) for op in _loops(*body.items) if may_pause and self._is_long(op)}
         crossing = (
             {a.storage for a, _ in arrays_in(*_remainder(self._marked, {*numbers, *paused}, self._in_turn))}
