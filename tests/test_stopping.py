@@ -262,6 +262,24 @@ def test_what_was_read_before_a_pause_outlasts_writes_and_updates(device):
     assert (sim.read(u)[0], sim.read(v).tolist()) == (5000, (20_000 + FIRST).tolist())
 
 
+def test_a_bad_index_from_before_a_pause_is_reported_by_the_work_after_it(device):
+    with ng.Graph() as g:
+        u, last = g.zeros(4), g.array(FIRST)[12 // g.param("k", 2)]
+        g.callback(lambda: sim.stop())
+        for _ in g.loop(g.param("steps", 5000)):
+            add[1, 4](u, 1.0)
+        add[1, 4](u, last)
+    sim = g.instantiate(device, optimize=False)
+    for k, message in [(2, "index 6 is out of range for size 4"), (0, "out of range")]:
+        sim.run(k=k)
+        with pytest.raises(IndexError, match=message):
+            sim.resume()
+    sim.run(k=-6)
+    sim.update(k=2)
+    sim.resume()
+    assert sim.read(u)[0] == 15_000 + FIRST[-2]
+
+
 @pytest.mark.parametrize("arm", [0, 1])
 def test_a_child_in_two_arms_goes_on_with_the_element_of_the_arm_that_was_taken(device, arm):
     with ng.Graph() as child:

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numgraph._errors import Line
 from numgraph._graph import ops
-from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, new_array
+from numgraph._graph.arrays import ArrayRef, Pick, Storage, StorageKind, new_array
 from numgraph._graph.blueprint import (
     Body,
     Item,
@@ -31,7 +32,7 @@ from numgraph._graph.blueprint import (
     walk,
     with_bodies,
 )
-from numgraph._graph.expr import INT, Parameter, Term, constant, promote
+from numgraph._graph.expr import INT, Origin, Parameter, Term, constant, promote
 from numgraph._plan import duration
 from numgraph._plan.guards import all_zero, assigning, reading, rewired, unless
 from numgraph._plan.holds import without_copies
@@ -138,15 +139,38 @@ class Pauses:
             (item.op.kind, [array.form[:3] for array, _ in item.op.arrays()][:1] * item.op.top_level)
             for item in outer
         ] + [item.op.element.dtype for item in outer if isinstance(item.op, ops.Read)]
+        self._earlier: dict[str, ArrayRef] = (
+            earlier.kept if earlier and earlier.outline == self.outline else {}
+        )
         #: Elements and allocations that outlast a pause, by the names under which they are saved.
-        self.kept: dict[str, ArrayRef] = earlier.kept if earlier and earlier.outline == self.outline else {}
+        self.kept: dict[str, ArrayRef] = {}
         self.records = new_array(StorageKind.OWNED, (self.count,), INT)
         self._allocations = [item.op for item in outer if isinstance(item.op, ops.Allocate)]
+        #: By the serial of a node that a pause may leave behind: an element, and the reads that restore it.
+        self._restoring: dict[int, tuple[Origin, list[Item]]] = {}
         self._marked = self._mark() if self.count else self._plain
 
     def _kept(self, name: str, like: ArrayRef | Term) -> ArrayRef:
         shape = like.shape if isinstance(like, ArrayRef) else ()
-        return self.kept.setdefault(name, new_array(StorageKind.OWNED, shape, like.dtype, padded=True))
+        new = new_array(StorageKind.OWNED, shape, like.dtype, padded=True)
+        return self.kept.setdefault(name, self._earlier.get(name, new))
+
+    def _keeping(self, name: str, op: ops.Read, line: Line) -> Iterator[Item]:
+        """Keep an element with its indices, so that the nodes that use it can still report a bad one."""
+        reads, picks = [], []
+        for n, pick in enumerate(op.src.picks):
+            position = pick.position.astype(INT)
+            index = self._kept(f"{name} index {n}", position)
+            # An index that faults leaves this one, which is out of range.
+            yield assigning(index, constant(np.int64(pick.size)), line)
+            yield new_item(ops.Keep(index, position, ops.Given()), line)
+            read, element = reading(index, line)
+            reads.append(read)
+            picks.append(Pick(element, pick.size, 0))
+        kept = self._kept(name, op.element)
+        yield (keep := new_item(ops.Keep(kept, op.element, ops.Given()), line))
+        reads.append(new_item(ops.Read(kept.replace(picks=tuple(picks)), op.element), line))
+        self._restoring[keep.serial] = op.element.data, reads
 
     def _mark(self) -> Body:
         """Number the outermost loops, set their counts by nodes of their own, and keep the elements."""
@@ -170,14 +194,14 @@ class Pauses:
                     read, element = reading(made, item.line)
                     kept = self._kept(f"count {number}", made)
                     again, total = reading(kept, item.line)
+                    self._restoring[again.serial] = total.data, [new_item(again.op, item.line)]
                     yield from (read, assigning(kept, element + passes_parameter(number), item.line), again)
                     count = promote(Term("index", (total,), INT, True), op.count.dtype)
                     yield assigning(op.count, count, item.line)._replace(enabled=item.enabled)
                 return
             yield item
             if isinstance(op, ops.Read):
-                keep = ops.Keep(self._kept(f"element {next(reads)}", op.element), op.element, ops.Given())
-                yield new_item(keep, item.line)
+                yield from self._keeping(f"element {next(reads)}", op, item.line)
 
         return _map_outside_loops(self._plain, marked)
 
@@ -189,15 +213,10 @@ class Pauses:
         """Return what a pause has left, after new reads of the elements that it needs from before."""
         items = _remainder(self._marked, paused, self._in_turn)
         needed, present = origins_in(*items), {item.serial for item in walk(*items)}
-        kept, reads = {array.storage for array in self.kept.values()}, {}
         # A child that is embedded in several places keeps its elements in each.
-        for item in (item for item in _on_the_way(self._marked, paused) if item.serial not in present):
-            op = item.op
-            if isinstance(op, ops.Keep) and isinstance(op.value, Term):
-                op = ops.Read(op.dst, op.value)
-            if isinstance(op, ops.Read) and op.src.storage in kept and op.element.data in needed:
-                reads[op.element.data] = new_item(op, item.line)
-        return [*reads.values(), *items]
+        done = (item.serial for item in _on_the_way(self._marked, paused) if item.serial not in present)
+        reads = dict(self._restoring[serial] for serial in done if serial in self._restoring)
+        return [*(read for origin in reads if origin in needed for read in reads[origin]), *items]
 
     def _guarded(self, body: Body, whole: Sequence[Body], numbers: Collection[int]) -> Body:
         """`body` is a part of one of the `whole` ones. Those say what waits, as they do for `_remainder`."""
