@@ -280,6 +280,24 @@ def test_a_bad_index_from_before_a_pause_is_reported_by_the_work_after_it(device
     assert sim.read(u)[0] == 15_000 + FIRST[-2]
 
 
+@pytest.mark.parametrize("waited", [True, False])
+def test_an_edit_that_changes_what_waits_for_the_loop_forgets_the_pause(device, waited):
+    with ng.Graph() as g:
+        u, other = g.zeros(4), g.zeros(4)
+        first, second = (u, other) if waited else (other, u)
+        g.callback(lambda: sim.stop())
+        for _ in g.loop(g.param("steps", 5000)):
+            add[1, 4](u, 1.0)
+        node = add[1, 4](first, 0.5)
+    sim = g.instantiate(device, optimize=False)
+    sim.run()
+    sim[node].update(args=(first, 0.25))
+    assert sim.paused
+    with pytest.warns(RuntimeWarning, match="forgotten"):
+        sim[node].update(args=(second, 0.25))
+    assert not sim.paused
+
+
 @pytest.mark.parametrize("arm", [0, 1])
 def test_a_child_in_two_arms_goes_on_with_the_element_of_the_arm_that_was_taken(device, arm):
     with ng.Graph() as child:

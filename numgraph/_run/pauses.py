@@ -218,6 +218,11 @@ class Pauses:
         reads = dict(self._restoring[serial] for serial in done if serial in self._restoring)
         return [*(read for origin in reads if origin in needed for read in reads[origin]), *items]
 
+    def held_back(self, paused: Collection[int]) -> list[bool]:
+        """Say of each node outside the loops whether a pause of these has left it undone."""
+        left = {item.serial for item in _outside_loops(*_remainder(self._marked, paused, self._in_turn))}
+        return [item.serial in left for item in _outside_loops(*self._plain.items)]
+
     def _guarded(self, body: Body, whole: Sequence[Body], numbers: Collection[int]) -> Body:
         """`body` is a part of one of the `whole` ones. Those say what waits, as they do for `_remainder`."""
         waits = {i.serial: (i, waited) for b in whole for i, waited in _waits(b, numbers, self._in_turn)}

@@ -97,13 +97,19 @@ class State:
             or len(self._retired) > 64
         ):
             self._finish()
+        ends_pause = bool(self.paused) and not self._keeps_pause(pauses)
+        if ends_pause and blueprint.graph_serials[0] == self.blueprint.graph_serials[0]:
+            warn(
+                "this change alters what the paused run has left to do, so that run is forgotten. To keep "
+                "it, call sim.resume() before the change."
+            )
         earlier = (self.blueprint, self.machine.runner, self.machine.placement) if self.running else None
         try:
             self.machine.load(program, values, self.device_launch)
         finally:
             # Even if the program is refused, the first contents of its new arrays wait behind the run.
             self._retired += [(earlier, list(self.machine.owned.values()))] if earlier else []
-        if before is not None and pauses.outline != before.outline:
+        if ends_pause:
             self.paused = {}
         self.blueprint, self.values, self._mirrors = blueprint, values, mirrors
         self.pauses, self._resuming, self._loops = pauses, set(resuming), loops
@@ -118,6 +124,13 @@ class State:
             and array.size
             and mirrors.rename(array).storage in placed
         ]
+
+    def _keeps_pause(self, pauses: Pauses) -> bool:
+        """Whether the present pause means the same in another form of the graph."""
+        return pauses is self.pauses or (
+            pauses.outline == self.pauses.outline
+            and pauses.held_back(self.paused) == self.pauses.held_back(self.paused)
+        )
 
     def _contents(self, array: ArrayRef) -> bytes | None:
         """Return the bytes of a table, if the optimiser may rely on them."""
