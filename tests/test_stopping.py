@@ -298,6 +298,24 @@ def test_an_edit_that_changes_what_waits_for_the_loop_forgets_the_pause(device, 
     assert not sim.paused
 
 
+def test_a_name_shows_its_number_in_the_first_of_two_loops(device):
+    with ng.Graph() as g:
+        u, time = g.zeros(4), ng.variable(0.0, name="time")
+        g.callback(lambda: sim.stop())
+        for steps in (g.param("steps", 5000), 3):
+            for _ in g.loop(steps):
+                add[1, 4](u, 1.0)
+                time += 1.0
+            time += 0.25
+    sim = g.instantiate(device, optimize=False)
+    sim.run()
+    passes = sim.read(u)[0]
+    assert sim.read("time") == passes > 0
+    sim.write("time", 0.0)
+    sim.resume()
+    assert sim.read("time") == 5003.5 - passes
+
+
 @pytest.mark.parametrize("arm", [0, 1])
 def test_a_child_in_two_arms_goes_on_with_the_element_of_the_arm_that_was_taken(device, arm):
     with ng.Graph() as child:

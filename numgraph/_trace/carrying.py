@@ -154,17 +154,25 @@ class Carrier:
                 rebound[path].label = label
 
     def cell_for(self, path: str, free: Iterable[Item] = ()) -> Cell:
-        """A number stays in the cell that it was read from, unless another needs that, or `free` write it."""
+        """A number stays in the cell that it was read from, unless another needs that, or `free` write it.
+
+        Outside loops it also stays in the cell of its name, which is read if the run pauses or fails.
+        """
         each, scope = self.all[path], self.node.scope
         if each.cell is None or (each.cell.array.dtype, each.cell.weak) != each.kind:
             reading = self.cells.reading_of(each.initial)
-            taken = {other.cell.array.storage for other in self.all.values() if other.cell}
+            taken = {
+                other.cell.array.storage for other in self.all.values() if other.cell and other is not each
+            }
             taken |= {array.storage for array, written in arrays_in(*free) if written}
             stays = reading is not None and kind_of(each.initial) == each.kind and reading.label is each.label
+            named = self.node.draft.named[each.label.name] if each.label and not scope.in_loop() else None
+            dtype, weak = each.kind
             if reading is not None and stays and reading.cell.array.storage not in taken:
                 each.cell = reading.cell
+            elif named is not None and named.dtype == dtype and named.storage not in taken:
+                each.cell = Cell(named, weak)
             else:
-                dtype, weak = each.kind
                 each.cell = Cell(scope.private(("carried", path, weak), (), dtype), weak)
         return each.cell
 
