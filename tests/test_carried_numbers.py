@@ -313,6 +313,19 @@ def test_a_name_follows_the_python_variable_of_that_name(source):
         assert sim.read("x") == NAMED[source]
 
 
+def test_a_variable_that_is_the_target_of_its_loop_keeps_the_last_index(device):
+    with ng.Graph() as g:
+        step, k, out = ng.variable(-1, name="step"), ng.variable(-1), g.zeros(1, np.int64)
+        for step in ng.loop(g.param("steps", 10), until=lambda: step == 6):
+            for k in ng.loop(step):
+                pass
+        out[0] = k
+    with g.instantiate(device, optimize=False) as sim:
+        for steps, last in [(10, (6, 5)), (3, (2, 1)), (0, (-1, -1))]:
+            sim.run(steps=steps)
+            assert (sim.read("step"), sim.read(out)[0]) == last
+
+
 def test_a_number_that_a_branch_makes_has_no_value_outside_it():
     with pytest.raises(ng.GraphError, match="outside"), ng.Graph() as g:
         a = g.array(FIRST)

@@ -263,6 +263,12 @@ class LoopCarrier(Carrier):
             self._replaced.append((place, place.get(), value))
             self.put(place, path, value)
 
+    def _is_variable(self, term: Term, name: Any, index: Term) -> bool:
+        """Whether a `for` statement's target began as a variable that is meant to keep the last index."""
+        readings = filter(None, map(self.cells.readings.get, term.origins))
+        named = any(reading.label is not None and reading.label.name == name for reading in readings)
+        return named or (self.cells.reading_of(term) is not None and kind_of(term) == kind_of(index))
+
     def end_pass(self, scope: Scope, index: Term, now: Reachable) -> bool:
         """Return whether the pass has shown something new, so that it cannot stand for the others."""
         values = {path: term_in(scope, now.found[path].value) for path in self._initial if path in now.found}
@@ -279,6 +285,7 @@ class LoopCarrier(Carrier):
             for path, term in self.values.items()
             if path not in self.all and term.key != self._initial[path].key
             if not (term.data is index.data and now.place(path).name in self._loop_variables)
+            or self._is_variable(self._initial[path], now.place(path).name, index)
         }
         new = {
             path: Carried(now.found[path].shown, self._initial[path], kind_of(changed[path]))
