@@ -326,6 +326,23 @@ def test_a_variable_that_is_the_target_of_its_loop_keeps_the_last_index(device):
             assert (sim.read("step"), sim.read(out)[0]) == last
 
 
+def test_a_name_follows_its_variable_into_later_blocks(device):
+    with ng.Graph() as g:
+        time = ng.variable(1.0, name="time")
+    with g:
+        for _ in ng.loop(10):
+            time += 1
+    with g:
+        time *= 2
+    with g:
+        other = time + 1
+        for _ in ng.loop(10):
+            other += 1
+    with g.instantiate(device, optimize=False) as sim:
+        sim.run()
+        assert sim.read("time") == 22
+
+
 def test_a_number_that_a_branch_makes_has_no_value_outside_it():
     with pytest.raises(ng.GraphError, match="outside"), ng.Graph() as g:
         a = g.array(FIRST)

@@ -61,6 +61,8 @@ class Graph(GraphHandle):
 
     def __enter__(self) -> Graph:
         self._builder.begin_recording(patches.applied())
+        if self._builder.in_last_block:
+            variables.reopen(self._builder)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:

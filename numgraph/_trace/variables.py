@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, NoneType
 from typing import Any
 
 from numgraph._errors import user_frame, user_line, warn
@@ -45,8 +46,13 @@ def declare(builder: Builder, value: Any, name: str | None) -> Expr:
     return result
 
 
-def _watch_namesakes(name: str, frame: FrameType) -> Callable[[], list[Any]]:
-    """Look in the function that makes the variable, and else in those that have called it."""
+def _watch_namesakes(
+    name: str, frame: FrameType, counts: Callable[[Any, Any], bool] = operator.is_not
+) -> Callable[[], list[Any]]:
+    """Look in the function that makes the variable, and else in those that have called it.
+
+    `counts` is given what a namesake holds now and what it holds later.
+    """
     callers = [frame, *itertools.islice(frames.callers_of(frame), _MOST_CALLERS - 1)]
 
     def look(caller: FrameType) -> dict[str, Any]:
@@ -57,7 +63,7 @@ def _watch_namesakes(name: str, frame: FrameType) -> Callable[[], list[Any]]:
 
     def namesakes() -> list[Any]:
         for caller, before in zip(callers, earlier):
-            if changed := [value for path, value in look(caller).items() if value is not before.get(path)]:
+            if changed := [value for path, value in look(caller).items() if counts(before.get(path), value)]:
                 return changed
         return []
 
@@ -100,10 +106,19 @@ def _search(builder: Builder, label: Label, frame: FrameType) -> Any:
     return None
 
 
+def reopen(builder: Builder) -> None:
+    """As recording begins again: let the names of earlier blocks follow the variables of their numbers."""
+
+    def derived(label: Label, *values: Any) -> bool:
+        return any(_derives_from(builder, label, value) for value in values)
+
+    for label in builder.cells.labels:
+        label.namesakes = _watch_namesakes(label.name, user_frame(), functools.partial(derived, label))
+
+
 def settle(builder: Builder) -> None:
     """As recording ends: give each name the value that its variable has been rebound to outside loops."""
-    labels, builder.cells.labels = builder.cells.labels, []
-    scope = builder.scope
+    labels, scope = builder.cells.labels, builder.scope
     for label in labels if scope is builder.top else ():
         array, term = builder.named[label.name], term_in(scope, _last_value(builder, label))
         if term is not None and not holds(scope, Cell(array, term.weak), term, scope.backwards()):
@@ -112,5 +127,4 @@ def settle(builder: Builder) -> None:
             builder.add(builder.cells.assign(Cell(array, term.weak), term))
     # They hold frames, and so the user's variables.
     for label in labels:
-        label.value = label.given = lambda: None
-        label.namesakes = list
+        label.value, label.namesakes = NoneType, list
