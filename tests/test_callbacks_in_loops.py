@@ -104,6 +104,18 @@ def test_a_callback_that_would_fetch_a_device_array_by_itself_draws_a_warning():
             ng.callback(lambda: frames.append(u.copy_to_host()))
 
 
+def test_a_callback_that_reaches_a_numpy_array_that_the_graph_writes_draws_a_warning(device):
+    u, table, seen = np.zeros(4), FIRST.copy(), []
+    with pytest.warns(RuntimeWarning, match="`u`, which gets what") as caught, ng.Graph() as g:
+        for _ in ng.loop(3):
+            ng.callback(lambda: u[0])
+            ng.callback(lambda now: seen.append(now[0] + table[0]), u)
+            add[1, 4](u, g.bind(table)[1])
+    with g.instantiate(device, optimize=False) as sim:
+        sim.run()
+    assert (len(caught), seen) == (1, [1, 3, 5])
+
+
 def test_objects_may_trade_places_beside_a_callback_that_gets_their_arrays(device, plain_numba):
     def program(way):
         old, new = SimpleNamespace(u=way.array()), SimpleNamespace(u=way.array())

@@ -14,7 +14,8 @@ import numpy as np
 
 from numgraph._errors import Line, warn
 from numgraph._graph import ops
-from numgraph._graph.arrays import StorageKind
+from numgraph._graph.arrays import StorageKind, overlap
+from numgraph._graph.blueprint import arrays_in
 from numgraph._python.names import names_among
 from numgraph._python.reach import Found, Walk, is_a
 from numgraph._trace.arrays import Array
@@ -22,14 +23,17 @@ from numgraph._trace.draft import DraftNode, Scope
 from numgraph._trace.expressions import Expr
 from numgraph._trace.frames import array_or_none, is_array
 from numgraph._trace.passes import same
-from numgraph._trace.reachable import walk_from
+from numgraph._trace.reachable import CallWalk, walk_from
 from numgraph._trace.states import is_value
 from numgraph._trace.values import Value
 
 
+def _roots(op: ops.HostCall) -> dict[str, Any]:
+    return {"fn": op.fn, "args": tuple(each.value for each in op.operands if isinstance(each, ops.Constant))}
+
+
 def _reach(op: ops.HostCall) -> Walk:
-    given = tuple(each.value for each in op.operands if isinstance(each, ops.Constant))
-    return walk_from([], names_among(()), {"fn": op.fn, "args": given})
+    return walk_from([], names_among(()), _roots(op))
 
 
 def _is_on_the_gpu(value: Any) -> bool:
@@ -80,6 +84,20 @@ def check_unchanged(reached: Mapping[DraftNode, tuple[ops.HostCall, list[Found]]
         if found := next(changed, None):
             warned.add(node.line)
             _warn(found.shown, "is set again after this line, so it finds the later value", node.line)
+
+
+def check_not_written(reached: Mapping[DraftNode, tuple[ops.HostCall, list[Found]]], top: Scope) -> None:
+    """A run works on copies of the NumPy arrays that it writes, so a callback finds their old contents."""
+    arrays = (array for array, writes in arrays_in(*top.freeze().items) if writes)
+    written = {array.key: array for array in arrays if array.storage.kind == StorageKind.HOST}.values()
+
+    def is_written(value: Any) -> bool:
+        array = array_or_none(value) if is_a(value, np.ndarray) else None
+        return array is not None and any(overlap(array, other) for other in written)
+
+    for line, op in {node.line: op for node, (op, _) in reached.items() if not node.destroyed}.items():
+        if found := next((found for found in CallWalk(_roots(op)).found if is_written(found.value)), None):
+            _warn(found.shown, "gets what the graph writes only when the run has ended", line)
 
 
 def _warn(name: str, problem: str, line: Line) -> None:

@@ -67,6 +67,14 @@ class _Walk(Walk):
                     self.follow(found, f".{name}", item, key=name)
 
 
+class CallWalk(_Walk):
+    """It leaves out constructors, which name every attribute of objects that have long been made."""
+
+    def is_leaf(self, value: Any) -> bool:
+        constructs = is_a(value, FunctionType) and value.__name__ in ("__new__", "__init__", "__post_init__")
+        return constructs or super().is_leaf(value)
+
+
 def _roots(frames: list[FrameType], names: Names) -> dict[str, tuple[FrameType, str, Any]]:
     roots: dict[str, tuple[FrameType, str, Any]] = {}
     for frame in reversed(frames):
