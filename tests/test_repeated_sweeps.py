@@ -98,9 +98,7 @@ def add(u, a):
     u[cuda.grid(1)] += a
 with ng.Graph() as g:
     add[1, 4](g.zeros(4, name="u"), g.param("a", 1.0))
-for restarts in (True, True, False):
-    if restarts:
-        cuda.current_context()
+for _ in range(3):
     with g.instantiate("cuda") as sim:
         sim.run()
         print(sim.read("u").sum(), ng.sweep(g, {"a": [2.0]}, ["u"], device="cuda").u.values.sum())
