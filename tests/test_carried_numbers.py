@@ -343,6 +343,20 @@ def test_a_name_follows_its_variable_into_later_blocks(device):
         assert sim.read("time") == 22
 
 
+def test_a_name_follows_a_variable_that_an_earlier_block_gave_an_unrelated_number(device):
+    with ng.Graph() as g:
+        x, y = ng.variable(1, name="x"), ng.variable(3)
+        x = y * 2
+    with g:
+        for _ in ng.loop(4):
+            x += 1
+    with g:
+        x *= 3
+    with g.instantiate(device, optimize=False) as sim:
+        sim.run()
+        assert sim.read("x") == 30
+
+
 def test_a_number_that_a_branch_makes_has_no_value_outside_it():
     with pytest.raises(ng.GraphError, match="outside"), ng.Graph() as g:
         a = g.array(FIRST)

@@ -30,6 +30,8 @@ class Label:
     namesakes: Callable[[], list[Any]] = list
     #: The variable's own name, once a loop or a branch has rebound it.
     variable: Any = None
+    #: The key of the term that the name was last given at the end of a `with g:` block.
+    settled: bytes | None = None
 
 
 class Cell(NamedTuple):

@@ -109,11 +109,14 @@ def _search(builder: Builder, label: Label, frame: FrameType) -> Any:
 def reopen(builder: Builder) -> None:
     """As recording begins again: let the names of earlier blocks follow the variables of their numbers."""
 
-    def derived(label: Label, *values: Any) -> bool:
-        return any(_derives_from(builder, label, value) for value in values)
+    def counts(label: Label, old: Any, new: Any) -> bool:
+        held = term_in(builder.top, old)
+        if held is not None and held.key == label.settled:
+            return True
+        return _derives_from(builder, label, old) or _derives_from(builder, label, new)
 
     for label in builder.cells.labels:
-        label.namesakes = _watch_namesakes(label.name, user_frame(), functools.partial(derived, label))
+        label.namesakes = _watch_namesakes(label.name, user_frame(), functools.partial(counts, label))
 
 
 def settle(builder: Builder) -> None:
@@ -121,6 +124,7 @@ def settle(builder: Builder) -> None:
     labels, scope = builder.cells.labels, builder.scope
     for label in labels if scope is builder.top else ():
         array, term = builder.named[label.name], term_in(scope, _last_value(builder, label))
+        label.settled = label.settled if term is None else term.key
         if term is not None and not holds(scope, Cell(array, term.weak), term, scope.backwards()):
             if term.dtype != array.dtype:
                 array = builder.named[label.name] = scope.private(label.name, (), term.dtype)
