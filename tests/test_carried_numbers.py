@@ -313,6 +313,29 @@ def test_a_name_follows_the_python_variable_of_that_name(source):
         assert sim.read("x") == NAMED[source]
 
 
+@pytest.mark.parametrize(("name", "in_a_helper"), [("time", False), ("time", True), ("clock", False)])
+def test_a_name_follows_a_state_that_each_step_replaces(name, in_a_helper):
+    def step(state):
+        return types.SimpleNamespace(time=state.time + 1)
+
+    def advance(state):
+        for _ in ng.loop(3):
+            state = step(state)
+        return state
+
+    with ng.Graph() as g:
+        first = state = types.SimpleNamespace(time=ng.variable(0.0, name))
+        if in_a_helper:
+            state = advance(first)
+        else:
+            for _ in ng.loop(3):
+                state = step(state)
+        state = step(state)
+    with g.instantiate("cpu", optimize=False) as sim:
+        sim.run()
+        assert sim.read(name) == 4
+
+
 def test_a_variable_that_is_the_target_of_its_loop_keeps_the_last_index(device):
     with ng.Graph() as g:
         step, k, out = ng.variable(-1, name="step"), ng.variable(-1), g.zeros(1, np.int64)

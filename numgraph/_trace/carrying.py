@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -137,15 +138,11 @@ class Carrier:
             if any(each.label is label for each in self.all.values()):
                 continue
 
-            def is_of(term: Term, label: Label = label) -> bool:
-                readings = (self.cells.readings.get(origin) for origin in term.origins)
-                return any(reading is not None and reading.label is label for reading in readings)
-
             def is_named(path: str, label: Label = label) -> bool:
                 return before.place(path).name in (label.name, label.variable or label.name)
 
             initial = self.initial_values(before)
-            paths = [path for path, term in initial.items() if is_of(term)]
+            paths = [path for path, term in initial.items() if self.cells.derives(term, label)]
             unnamed = (p for p in paths if initial[p].op == "element" or label.given() is None)
             paths = [path for path in list(filter(is_named, paths)) or unnamed if path in rebound]
             for path in sorted(
@@ -220,6 +217,11 @@ class Carrier:
         node.before = tuple([self.assignment(path, self.all[path].initial) for path in unset])
         node.carried = self.all
 
+    def _last_in(self, place: Place, label: Label) -> Any:
+        """Follow the number into an object that has taken its holder's place, as in `s = step(s)`."""
+        new = place.get(anew=True)
+        return new if is_a(new, Expr) and self.cells.derives(as_expr(new), label) else place.get()
+
     def leave(self, path: str, place: Place, reads: bool = True) -> None:
         """Let the place hold the cell's value after the node, and let a name follow it."""
         node, each = self.node, self.all[path]
@@ -228,7 +230,7 @@ class Carrier:
             node.behind += (item,)
             self.put(place, path, value)
         if (label := each.label) is not None:
-            label.value, label.variable = place.get, place.name
+            label.value, label.variable = functools.partial(self._last_in, place, label), place.name
             label.given = weakref.ref(held) if is_a(held := place.get(), Expr) else lambda: None
             if not node.scope.in_loop():
                 node.draft.named[label.name] = self.cell_for(path).array

@@ -67,6 +67,10 @@ class Cells:
     def reading_of(self, term: Term) -> Reading | None:
         return self.readings.get(term.data) if term.op == "element" else None
 
+    def derives(self, term: Term, label: Label) -> bool:
+        """Whether `term` is computed from the number that has this name."""
+        return any(reading.label is label for reading in filter(None, map(self.readings.get, term.origins)))
+
     def without_unused(self, body: Body, named: Iterable[ArrayRef]) -> Body:
         """Leave out the cells that no node depends on, such as those of a body's temporary variables."""
         if not self._storages:

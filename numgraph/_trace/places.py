@@ -70,12 +70,14 @@ class Place:
     def _is_variable_of_a_function(self) -> bool:
         return is_a(self.found.owner, FunctionType) and self.found.path.endswith(f":{self.found.key}")
 
-    def get(self) -> Any:
-        """Return what it holds now, or `None` if it is gone."""
+    def get(self, anew: bool = False) -> Any:
+        """Return what it holds now, or `None` if it is gone. With `anew`, start from the variable."""
         if self._variable is not None:
             frame, name = self._variable
             return (locals_of(frame) if _is_local(frame, name) else frame.f_globals).get(name)
-        owner, key = self._owner(), self.found.key
+        owner, key, parent = self._owner(), self.found.key, self.found.parent
+        if anew and parent is not None and type(new := Place(parent, self._roots).get(anew)) is type(owner):
+            owner = new
         if key is None:
             return self.found.value
         if self._is_variable_of_a_function():

@@ -71,8 +71,7 @@ def _watch_namesakes(
 
 
 def _derives_from(builder: Builder, label: Label, value: Any) -> bool:
-    readings = map(builder.cells.readings.get, as_expr(value).origins if is_a(value, Expr) else ())
-    return any(reading is not None and reading.label is label for reading in readings)
+    return is_a(value, Expr) and builder.cells.derives(as_expr(value), label)
 
 
 def _last_value(builder: Builder, label: Label) -> Any:
@@ -80,6 +79,9 @@ def _last_value(builder: Builder, label: Label) -> Any:
     terms = ((term_in(builder.scope, value), value) for value in label.namesakes())
     found = list({term.key: value for term, value in terms if term is not None}.values())
     derived = [value for value in found if _derives_from(builder, label, value)]
+    if label.variable == label.name and len(derived) > 1:
+        # The first state may have been kept beside the one that has been carried.
+        found, derived = ([v for v in each if v is not label.declared()] for each in (found, derived))
     if len(derived) == 1:
         found = derived
     # A function that was given the number has carried it under the same name.
