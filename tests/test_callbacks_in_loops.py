@@ -116,6 +116,95 @@ def test_a_callback_that_reaches_a_numpy_array_that_the_graph_writes_draws_a_war
     assert (len(caught), seen) == (1, [1, 3, 5])
 
 
+class Controller:
+    def __init__(self):
+        self.dt, self.calls = 1.0, 0
+
+    def adapt(self):
+        self.dt, self.calls = self.dt / 2, self.calls + 1
+
+    def step(self, u):
+        add[1, 4](u, self.dt)
+
+
+def steers_by_an_attribute(u):
+    controller = Controller()
+    for _ in ng.loop(3):
+        add[1, 4](u, controller.dt)
+        ng.callback(controller.adapt)
+
+
+def steers_a_method(u):
+    controller = Controller()
+    for t in ng.loop(3):
+        controller.step(u)
+        ng.cond(t > 0, lambda: ng.callback(controller.adapt))
+
+
+def steers_by_an_item(u):
+    settings = {"dt": 1.0}
+    for _ in ng.loop(3):
+        add[1, 4](u, settings["dt"])
+        ng.callback(lambda: settings.update(dt=0.5))
+
+
+def steers_by_a_variable(u):
+    dt = ng.variable(1.0)
+
+    def adapt():
+        nonlocal dt
+        dt = 0.5
+
+    for _ in ng.loop(3):
+        add[1, 4](u, dt)
+        ng.callback(adapt)
+
+
+def steers_by_a_numpy_array(u):
+    dt = np.ones(1)
+    bound = ng.current_graph().bind(dt)
+    for _ in ng.loop(3):
+        add[1, 4](u, bound[0])
+        ng.callback(lambda: dt.fill(0.5))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        steers_by_an_attribute,
+        steers_a_method,
+        steers_by_an_item,
+        steers_by_a_variable,
+        steers_by_a_numpy_array,
+    ],
+)
+def test_a_callback_that_changes_what_the_graph_reads_draws_a_warning(device, program):
+    with ng.Graph() as g:
+        program(g.zeros(4, name="u"))
+    with g.instantiate(device, optimize=False) as sim:
+        with pytest.warns(RuntimeWarning, match="dt.*` has changed during the run"):
+            sim.run()
+        assert sim.read("u").tolist() == [3] * 4
+
+
+def test_a_callback_may_change_numbers_of_its_own(device):
+    fixed, other, calls = Controller(), Controller(), 0
+    with ng.Graph() as g:
+        u = g.zeros(4)
+        for _ in ng.loop(3):
+
+            def count():
+                nonlocal calls
+                calls += fixed.dt
+
+            add[1, 4](u, fixed.dt)
+            ng.callback(count)
+            ng.callback(lambda: other.adapt())
+    with g.instantiate(device, optimize=False) as sim:
+        sim.run()
+    assert (calls, other.dt) == (3, 1 / 8)
+
+
 def test_objects_may_trade_places_beside_a_callback_that_gets_their_arrays(device, plain_numba):
     def program(way):
         old, new = SimpleNamespace(u=way.array()), SimpleNamespace(u=way.array())

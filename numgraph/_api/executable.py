@@ -32,7 +32,7 @@ from numgraph._run.rebinding import Bindings
 from numgraph._run.state import State
 from numgraph._run.values import defaults, read_values
 from numgraph._run.view import View
-from numgraph._trace import make
+from numgraph._trace import late_binding, make
 from numgraph._trace.arrays import Array
 from numgraph._trace.draft import Draft
 from numgraph._trace.expressions import Expr
@@ -167,7 +167,12 @@ class Executable:
             self._turns.take(turns.RUN)
             self._bindings.warn_if_replaced(state.blueprint)
             self._set(state, params)
-            state.prepare(resume=False, waits=True)
+            self._run_and_wait(state, resume=False)
+
+    def _run_and_wait(self, state: State, resume: bool) -> None:
+        assert self._draft is not None
+        state.prepare(resume=resume, waits=True)
+        with late_binding.watching_inputs(self._draft):
             state.start(None, waits=True)
             state.wait()
 
@@ -203,9 +208,7 @@ class Executable:
                 )
             self._turns.take(turns.RUN)
             self._bindings.warn_if_replaced(state.blueprint)
-            state.prepare(resume=True, waits=True)
-            state.start(None, waits=True)
-            state.wait()
+            self._run_and_wait(state, resume=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Wait, and write a checkpoint: the arrays, the parameters, and the place of a paused run.

@@ -82,8 +82,8 @@ class Builder(Draft):
         for sampled in shared.values():
             watch.warn_if_changed(*sampled)
         late_binding.check_unchanged(reached)
-        if reached and self.host_spans:
-            late_binding.check_not_written(reached, self.top)
+        if reached and self.binds:
+            late_binding.check_numpy_arrays(reached, self.top)
         self.check_flags()
         if self.binds:
             self.holders = Holders(self.top.freeze(), user_frame())

@@ -11,7 +11,7 @@ import functools
 import inspect
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import TypeGuard
 
@@ -193,6 +193,30 @@ def names_in_body(frame: FrameType) -> tuple[Names, frozenset[str]]:
     If it is entering neither, they are those of all its code.
     """
     return _names_in_body(frame.f_code, _listed(frame.f_code).at(frame.f_lasti))
+
+
+def _reads(instructions: Iterable[dis.Instruction], skipped: Container[CodeType]) -> set[tuple[str, str]]:
+    found, holder = set[tuple[str, str]](), ""
+    for each in (i for i in instructions if i.opname not in ("EXTENDED_ARG", "COPY")):
+        name = next((name for action, name in list(variables_of(each))[-1:] if action == "LOAD"), "")
+        if each.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"):
+            found.add(("", name))
+        elif isinstance(each.argval, CodeType):
+            found |= reads_in(each.argval, skipped)
+        elif each.opname in ("LOAD_ATTR", "LOAD_CONST") and isinstance(each.argval, str) and holder:
+            found.add((holder, name := each.argval))
+        holder = name
+    return found
+
+
+def reads_in(code: CodeType | FrameType, skipped: Container[CodeType]) -> set[tuple[str, str]]:
+    """Return what some code reads, or the block that a frame is entering, apart from `skipped` functions.
+
+    `s.dt` and `s["dt"]` give ("s", "dt"), and a variable `dt` that other functions can set gives ("", "dt").
+    """
+    if isinstance(code, FrameType):
+        return _reads(_body(code.f_code, _listed(code.f_code).at(code.f_lasti)).values(), skipped)
+    return set() if code in skipped else _reads(_listed(code).instructions, skipped)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -195,6 +195,7 @@ class DraftNode:
     def retire(self) -> None:
         for node in [self, *(inner for body in self.bodies for inner in body.descendants())]:
             node.destroyed, node.bodies, node.op, node.child = True, [], _Gone(node.kind), None
+            self.draft.inputs.pop(node, None)
 
     def begin(self) -> DraftNode:
         """Return the node whose body the user is about to write."""
@@ -302,6 +303,8 @@ class Draft:
         self.shared_arrays: dict[Any, tuple[ArrayRef, Any, Line]] = {}
         #: While recording: each callback as it was last added, with what it could reach then.
         self.reached: dict[DraftNode, tuple[ops.HostCall, list[Found]]] = {}
+        #: For some callbacks: the numbers and NumPy arrays that they can reach, and that the graph reads.
+        self.inputs: dict[DraftNode, list[Found]] = {}
 
     def lend_holders(self) -> Holders | None:
         """They may lead to the executable, which the graph must not keep alive."""

@@ -333,6 +333,7 @@ class _Tracer(Iterator[Expr]):
         doubts.check_generators(frame, line)
         traded = self._reachable[-1].traded_since(self._reachable[-2])
         late_binding.check_traded(self._passes[0].scope, traded)
+        late_binding.note_inputs(self._passes[0].scope, self._reachable[-1])
         if rotation.cycles:
             moving = {move.place.strip("`") for move in self._moves.values() if move.variable}
             passes = op.length() if node.until is None else None
