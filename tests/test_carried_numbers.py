@@ -451,6 +451,23 @@ def test_nodes_that_are_added_later_see_the_first_value_of_a_destroyed_loops_num
         assert sim.read(out).tolist() == [1]
 
 
+def test_skipping_a_loop_that_sets_a_number_alike_in_every_pass_draws_a_warning(device):
+    with ng.Graph() as g:
+        out, p, x, y = g.zeros(2), g.param("p", 3.0), ng.variable(1.0), ng.variable(1.0)
+        for _ in (fixed := g.loop(3)):
+            x = p * 2
+        for _ in g.loop(g.param("n", 0)):
+            y = p * 2
+        out[0], out[1] = x, y
+    with g.instantiate(device, optimize=False) as sim:
+        with pytest.warns(RuntimeWarning, match="`x` keeps the value"):
+            sim[fixed].enabled = False
+        sim.run()
+        assert sim.read(out).tolist() == [6, 1]
+    with pytest.warns(RuntimeWarning, match="`x` keeps the value"):
+        fixed.destroy()
+
+
 def test_a_loop_can_be_destroyed_between_the_arms_of_a_later_branch(device):
     with ng.Graph() as g:
         out, x, y = g.zeros(2), ng.variable(1.0), ng.variable(2.0)

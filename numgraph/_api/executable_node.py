@@ -70,6 +70,8 @@ class ExecutableNode:
             raise GraphError(
                 f"{self._node} cannot be disabled: memory would be used outside its lifetime, or leak"
             )
+        if not enabled:
+            edits.warn_if_steady(self._node)
         self._change(lambda state, _: self._item(state)._replace(enabled=enabled))
 
     @property

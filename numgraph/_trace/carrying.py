@@ -325,6 +325,7 @@ class LoopCarrier(Carrier):
         self.enter()
         for path in self.all:
             steady = bool(passes) and all(map(self.node.scope.sees, self.values[path].origins))
+            self.node.steady += (self.all[path].shown,) * steady
             self.leave(path, self._now.place(path), reads=not steady)
 
 

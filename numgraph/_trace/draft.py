@@ -158,6 +158,8 @@ class DraftNode:
     behind: tuple[Item, ...] = ()
     #: What it carries, by the paths that lead there from the body.
     carried: Mapping[str, Any] = MappingProxyType({})
+    #: Of a loop: those carried numbers whose last value later nodes compute without it.
+    steady: tuple[str, ...] = ()
     #: Of a branch that carries something: what its next arm needs.
     carrier: Any = None
     #: Of a loop: the element that tells whether `until` has ended it.

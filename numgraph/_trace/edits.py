@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from numgraph._errors import GraphError, Line, refusal
+from numgraph._errors import GraphError, Line, refusal, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import Storage, StorageKind
 from numgraph._graph.blueprint import Item, arrays_in, sorted_items, walk, walk_once
@@ -94,6 +94,16 @@ def update(node: DraftNode, changes: dict[str, Any]) -> None:
             node.draft.note_child(node, changes.get("child", node.child))
 
 
+def warn_if_steady(node: DraftNode) -> None:
+    """The loop is about to be skipped, which cannot take back what Python has assigned."""
+    if node.steady:
+        warn(
+            f"`{node.steady[0]}` keeps the value that this loop gives it even without the loop, since that "
+            "is the same in every pass. To skip the loop and the assignment, make the loop's length a "
+            "parameter, and set it to 0."
+        )
+
+
 def destroy(node: DraftNode) -> None:
     if node.destroyed:
         return
@@ -103,6 +113,7 @@ def destroy(node: DraftNode) -> None:
         for item in walk(*draft.top.freeze().items):
             if item.op is not op and any(a.storage is op.array.storage for a, _ in item.op.arrays()):
                 raise refusal(f"{op.array} is still used at {item.line}; destroy that node first")
+    warn_if_steady(node)
     followers = [other for other in node.scope.nodes if node.serial in other.after]
     position = node.scope.nodes.index(node)
     try:
