@@ -380,6 +380,20 @@ def test_a_name_follows_a_variable_that_an_earlier_block_gave_an_unrelated_numbe
         assert sim.read("x") == 30
 
 
+def test_writing_a_variable_before_a_new_run_draws_a_warning(device):
+    with ng.Graph() as g:
+        time = ng.variable(g.param("start", 0.0), name="time")
+        g.bind(g.zeros(2)[:1], name="part")
+        for _ in ng.loop(3):
+            time += 1
+    with g.instantiate(device, optimize=False) as sim:
+        sim.write("part", 1.0)
+        with pytest.warns(RuntimeWarning, match="'time' is an ng.variable"):
+            sim.write("time", 5.0)
+        sim.run(start=10.0)
+        assert sim.read("time") == 13
+
+
 def test_a_number_that_a_branch_makes_has_no_value_outside_it():
     with pytest.raises(ng.GraphError, match="outside"), ng.Graph() as g:
         a = g.array(FIRST)

@@ -20,7 +20,7 @@ from numgraph._config import LaunchConfig
 from numgraph._devices import open_device
 from numgraph._driver import reentry
 from numgraph._driver.calls import cu
-from numgraph._errors import Error, GraphError
+from numgraph._errors import Error, GraphError, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, StorageKind
 from numgraph._graph.blueprint import Blueprint, Item, map_items, sorted_items, walk
@@ -347,6 +347,13 @@ class Executable:
                 raise ValueError(f"data has shape {contents.shape}, but {array} has {array.shape}")
             self._turns.take(turns.PREPARE)
             state.wait()
+            # A carried number lies in memory of numgraph's own, which no graph has marked as its array.
+            if not state.paused and not array.storage.foreign and array.storage.graph_serial is None:
+                warn(
+                    f"{array_or_name!r} is an ng.variable, which starts anew in every run, so the next run "
+                    "overwrites this. To choose its first value, start it from a parameter: "
+                    "ng.variable(g.param('start', 0.0))."
+                )
             state.write(array, contents)
 
     def view(self, array_or_name: ArrayLike | str) -> View:
