@@ -1,5 +1,7 @@
 """Arithmetic on whole arrays gives what NumPy gives."""
 
+import copy
+
 import numpy as np
 import pytest
 from small_kernels import FIRST, add
@@ -198,3 +200,29 @@ def test_elements_from_before_and_after_a_destroy_stay_apart(device):
     with g.instantiate(device) as sim:
         sim.run()
         assert sim.read(rows).tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_deep_copy_keeps_numbers_and_values_as_they_were(device):
+    with ng.Graph() as g:
+        u, out, state = g.array([1.0, 2.0]), g.zeros(2), {"time": ng.variable(0.0)}
+        for _ in ng.loop(3):
+            old, before = copy.deepcopy((state, u.copy_to_host()))
+            state["time"] += 1
+            u += 10
+            out[...] = before + old["time"]
+    with g.instantiate(device, optimize=False) as sim:
+        sim.run()
+        assert sim.read(out).tolist() == [23, 24]
+
+
+def test_a_deep_copy_of_an_array_is_refused_once_a_node_writes_it(device):
+    with ng.Graph() as g:
+        fields = {"u": g.array([1.0, 2.0])}
+        first = copy.deepcopy(fields)
+        fields["u"] += 10
+        with pytest.raises(ng.GraphError, match="would be copied now"):
+            copy.deepcopy(fields)
+        fields["u"] *= first["u"]
+    with g.instantiate(device, optimize=False) as sim:
+        sim.run()
+        assert sim.read(fields["u"]).tolist() == [11, 24]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -168,6 +169,15 @@ class Array(Elementwise):
 
     def _builder(self) -> Target:
         return _builder_for(self._ref)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Array:
+        """The copy is another array with the same first contents, which an earlier node may have changed."""
+        if recording.builders and recording.builders[-1].uses(self._ref, written_only=True):
+            raise refusal(
+                f"{self} would be copied now, before the nodes that write it have run. Take its contents "
+                "as a value, with array.copy_to_host(), or assign them to another array: kept[...] = array."
+            )
+        return Array(copy.deepcopy(self._ref, memo))
 
     def __eq__(self, other: object) -> bool:
         if is_scalar(other):

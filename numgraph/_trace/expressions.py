@@ -45,6 +45,10 @@ class Expr(Symbolic["Expr"]):
         """Whether it takes on the type of a NumPy operand, as a Python number does."""
         return self._term.weak
 
+    def __deepcopy__(self, _: object) -> Expr:
+        # It never changes, and the graph would not know a copy of its element or its loop index.
+        return self
+
     def __hash__(self) -> int:
         # A set or a dict of numbers would never find it: `t in {100, 200}` would be false in every pass.
         caller = sys._getframe(1)

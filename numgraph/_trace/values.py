@@ -245,6 +245,9 @@ class Value(Elementwise):
         """Return the value itself, since it never changes."""
         return self
 
+    def __deepcopy__(self, _: object) -> Value:
+        return self
+
     def flatten(self) -> Value:
         """Return the same elements along one axis, as `ravel` does."""
         return self.ravel()
