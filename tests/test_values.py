@@ -215,9 +215,10 @@ def test_a_deep_copy_keeps_numbers_and_values_as_they_were(device):
         assert sim.read(out).tolist() == [23, 24]
 
 
-def test_a_deep_copy_of_an_array_is_refused_once_a_node_writes_it(device):
+@pytest.mark.parametrize("make", [ng.Graph.array, ng.Graph.bind])
+def test_a_deep_copy_of_an_array_is_refused_once_a_node_writes_it(device, make):
     with ng.Graph() as g:
-        fields = {"u": g.array([1.0, 2.0])}
+        fields = {"u": make(g, np.array([1.0, 2.0]))}
         first = copy.deepcopy(fields)
         fields["u"] += 10
         with pytest.raises(ng.GraphError, match="would be copied now"):

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from numgraph import _checks as check
 from numgraph._errors import refusal
-from numgraph._graph.arrays import ArrayRef
+from numgraph._graph.arrays import ArrayRef, StorageKind, array_of, host_view
 from numgraph._graph.expr import is_scalar
 from numgraph._trace.current import Target, builders, recording
 from numgraph._trace.expressions import Expr
@@ -177,7 +177,11 @@ class Array(Elementwise):
                 f"{self} would be copied now, before the nodes that write it have run. Take its contents "
                 "as a value, with array.copy_to_host(), or assign them to another array: kept[...] = array."
             )
-        return Array(copy.deepcopy(self._ref, memo))
+        ref = self._ref
+        if ref.storage.kind == StorageKind.HOST and not ref.picks:
+            # A copy of the reference would still point into the caller's memory.
+            return wrap(array_of(host_view(ref, ref.address), graph_serial=ref.storage.graph_serial))
+        return Array(copy.deepcopy(ref, memo))
 
     def __eq__(self, other: object) -> bool:
         if is_scalar(other):
