@@ -215,6 +215,13 @@ def test_a_deep_copy_keeps_numbers_and_values_as_they_were(device):
         assert sim.read(out).tolist() == [23, 24]
 
 
+@pytest.mark.gpu
+def test_a_deep_copy_of_a_bound_device_array_warns_that_it_shares_memory():
+    bound = ng.Graph().bind(cuda.to_device(np.ones(2)))
+    with pytest.warns(RuntimeWarning, match="shares its memory on the GPU"):
+        assert copy.deepcopy(bound) is bound
+
+
 @pytest.mark.parametrize("make", [ng.Graph.array, ng.Graph.bind])
 def test_a_deep_copy_of_an_array_is_refused_once_a_node_writes_it(device, make):
     with ng.Graph() as g:

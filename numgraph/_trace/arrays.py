@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from numgraph import _checks as check
-from numgraph._errors import refusal
+from numgraph._errors import refusal, warn
 from numgraph._graph.arrays import ArrayRef, StorageKind, array_of, host_view
 from numgraph._graph.expr import is_scalar
 from numgraph._trace.current import Target, builders, recording
@@ -181,6 +181,9 @@ class Array(Elementwise):
         if ref.storage.kind == StorageKind.HOST and not ref.picks:
             # A copy of the reference would still point into the caller's memory.
             return wrap(array_of(host_view(ref, ref.address), graph_serial=ref.storage.graph_serial))
+        if ref.storage.kind == StorageKind.DEVICE:
+            warn(f"a deep copy of {self} shares its memory on the GPU. Copy your own array, and bind that.")
+            return self
         return Array(copy.deepcopy(ref, memo))
 
     def __eq__(self, other: object) -> bool:
