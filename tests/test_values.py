@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from numba import cuda
 from small_kernels import FIRST, add
 from two_ways import check, described
 
