@@ -1,6 +1,8 @@
 """Edges that memory implies, the user's edits of them, and destroyed nodes."""
 
+import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -113,6 +115,76 @@ def test_the_users_edits_persist_and_inferred_edges_are_worked_out_anew():
     copy.pred.remove(second)
     copy.update(dst=a)
     assert g.edges == {(first, copy), (first, extra)}
+
+
+def followed(edges):
+    """Return all that each step follows, however indirectly."""
+    found = []
+    for after in edges:
+        found.append(set(after).union(*(found[n] for n in after)))
+    return found
+
+
+def test_a_removed_edge_leaves_the_order_of_every_other_pair():
+    g = ng.Graph()
+    a = g.zeros(4)
+    first, left, right = g.fill(a, 0), g.launch(add, WARP, a, 1.0), g.launch(add, WARP, a, 2.0)
+    last = g.copy(g.zeros(4), a)
+    right.pred.remove(left)
+    assert g.edges == {(first, left), (first, right), (left, last), (right, last)}
+    assert planned_edges(g) == [(), (0,), (0,), (1, 2)]
+
+
+def test_a_removed_edge_leaves_the_passes_of_a_loop_in_order():
+    g = ng.Graph()
+    a = g.zeros(4)
+    for _ in g.loop(3):
+        left, right = g.launch(add, WARP, a, 1.0), g.launch(add, WARP, a, 2.0)
+    right.pred.remove(left)
+    assert planned_edges(g) == [(), (), (0, 1), (0, 1), (2, 3), (2, 3)]
+
+
+def test_a_removed_edge_leaves_that_of_a_neighbouring_statement():
+    g = ng.Graph()
+    a, b, value = g.zeros(4), g.zeros(4), g.param("value", 1.0)
+    one, _ = g.fill(a[0, ...], value), g.fill(b[0, ...], value)
+    g.launch(twice, WARP, a, b).pred.remove(one)
+    assert planned_edges(g) == [(), (), (1,)]
+
+
+def test_callbacks_in_a_loop_keep_their_order_without_their_edge():
+    g = ng.Graph()
+    for t in g.loop(1):
+        one, other = g.callback(print, t), g.callback(print, t)
+    other.pred.remove(one)
+    before = followed(planned_edges(g))
+    assert before[-1] == set(range(len(before) - 1))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_only_pairs_whose_edge_was_removed_can_race(seed):
+    random, g = np.random.default_rng(seed), ng.Graph()
+    a, nodes, uses, removed = g.zeros(8), [], [], set()
+    for _ in range(12):
+        to, source = random.permutation(4)[:2] * 2
+        if random.random() < 0.15:
+            nodes.append(g.record(threading.Event()))
+            uses.append((set(range(8)), set()))
+        else:
+            width = int(random.integers(1, 3))
+            nodes.append(g.copy(a[to : to + width], a[source : source + width]))
+            uses.append((set(range(to, to + width)), set(range(source, source + width))))
+    for _ in range(6):
+        edges = sorted((nodes.index(one), nodes.index(other)) for one, other in g.edges)
+        m, n = edges[random.integers(len(edges))]
+        nodes[n].pred.remove(nodes[m])
+        removed.add((m, n))
+    planned, shown = planned_edges(g), [[*map(nodes.index, node.pred)] for node in nodes]
+    for edges in (planned, shown):
+        before = followed(edges)
+        for m, n in itertools.combinations(range(12), 2):
+            meet = uses[m][0] & (uses[n][0] | uses[n][1]) or uses[m][1] & uses[n][0]
+            assert m not in edges[n] if (m, n) in removed else m in before[n] or not meet
 
 
 def test_a_reversed_edge_reverses_the_order(device):

@@ -119,14 +119,20 @@ def _touched(item: Item) -> set[Access]:
     return touched | {Access(ops.Message, 0, 1, True)} if holds(item, ops.Message) else touched
 
 
+def _points_forward(body: Body) -> bool:
+    return all(serial < item.serial for item in body.items for serial in item.after)
+
+
 def predecessors(body: Body) -> dict[int, dict[int, None]]:
     """Work out the edges of one body, by serial: those that memory implies, as the user has edited them."""
-    tracker: Tracker[int] = Tracker()
+    # An edge that a removed one stood for could close a cycle with one that points backwards. The planner
+    # still adds it, to the items in their new order.
+    tracker: Tracker[int] = Tracker(any(item.without for item in body.items) and _points_forward(body))
     readers: dict[Origin, int] = {}
     preds: dict[int, dict[int, None]] = {}
     for item in body.items:
         barrier = any(inner.op.barrier for inner in walk(item))
-        found = tracker.add(item.serial, _touched(item), barrier)
+        found = tracker.add(item.serial, _touched(item), barrier, ignored=item.without)
         if readers:
             found |= {readers[origin]: None for origin in origins_in(item) if origin in readers}
         if isinstance(item.op, ops.Read):
@@ -147,7 +153,7 @@ def visible_predecessors(body: Body) -> dict[int, set[int]]:
 
 def sorted_items(body: Body) -> tuple[Item, ...]:
     """Return the items in an order that respects every edge."""
-    if all(serial < item.serial for item in body.items for serial in item.after):
+    if _points_forward(body):
         return body.items
     by_serial = {item.serial: item for item in body.items}
     order = in_order(list(by_serial), predecessors(body))

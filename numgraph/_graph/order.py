@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from numgraph._graph.arrays import ArrayRef, StorageKind
@@ -31,20 +32,24 @@ def accesses(arrays: Iterable[tuple[ArrayRef, bool]], lifetime: bool = False) ->
     return found
 
 
+#: The last writer of a stretch, its readers since, and such a triple from before that write if it is kept.
+_Users = tuple[list[T], list[T], Any]
+
+
 class _Ranges(Generic[T]):
     """For each stretch of one address space: who wrote it last, and who has read it since."""
 
     def __init__(self) -> None:
         self.starts = [-(2**63)]
-        self.users: list[tuple[list[T], list[T]]] = [([], [])]
+        self.users: list[_Users[T]] = [([], [], None)]
 
     def _cut(self, address: int) -> int:
         position = bisect_right(self.starts, address) - 1
         if self.starts[position] != address:
-            writer, readers = self.users[position]
+            writer, readers, earlier = self.users[position]
             position += 1
             self.starts.insert(position, address)
-            self.users.insert(position, (writer, list(readers)))
+            self.users.insert(position, (writer, list(readers), earlier))
         return position
 
     def _widened(self, low: int, high: int) -> tuple[int, int]:
@@ -61,26 +66,51 @@ class _Ranges(Generic[T]):
         first, last = self._cut(low), self._cut(high)
         written |= sparing and last - first > _CROWD
         before: list[T] = []
-        for writer, readers in self.users[first:last]:
+        for writer, readers, _ in self.users[first:last]:
             # Readers already follow the writer, so a new writer needs only them.
             before += (readers or writer) if written else writer
             if not written:
                 readers.append(who)
         if written:
-            self.starts[first:last], self.users[first:last] = [low], [([who], [])]
+            self.starts[first:last], self.users[first:last] = [low], [([who], [], None)]
+        return before
+
+    def trace(self, who: T, low: int, high: int, written: bool, is_loose: Callable[[T], bool]) -> list[T]:
+        """Like `touch`, but trust no reader, and no loose writer, to follow the users before it."""
+        before: list[T] = []
+        for n in range(self._cut(low), self._cut(high)):
+            users = earlier = self.users[n]
+            while earlier is not None:
+                writer, readers, earlier = earlier
+                before += writer + readers * written
+                if not any(map(is_loose, writer)):
+                    break
+            if written:
+                self.users[n] = [who], [], users
+            else:
+                users[1].append(who)
         return before
 
 
 class Tracker(Generic[T]):
     """Given nodes in program order, says which earlier ones each must follow."""
 
-    def __init__(self) -> None:
+    def __init__(self, removals: bool = False) -> None:
+        """With `removals`, it can make up for edges that are left out."""
         self._spaces: dict[Any, _Ranges[T]] = {}
+        self._past: dict[Any, _Ranges[T]] | None = defaultdict(_Ranges) if removals else None
+        #: The nodes that do not follow all that they should, and so cannot stand for it.
+        self._loose: set[T] = set()
         self._barrier: list[T] = []
         self._since_barrier: dict[T, None] = {}
 
     def add(
-        self, who: T, touched: Iterable[Access], barrier: bool = False, sparing: bool = False
+        self,
+        who: T,
+        touched: Collection[Access],
+        barrier: bool = False,
+        sparing: bool = False,
+        ignored: Collection[T] = (),
     ) -> dict[T, None]:
         """Many nodes that each follow many others need an edge for every pair.
 
@@ -101,7 +131,26 @@ class Tracker(Generic[T]):
             before = before or dict.fromkeys(self._barrier)
             self._since_barrier[who] = None
         before.pop(who, None)
+        if self._past is not None:
+            before = {each: None for each in before if each not in ignored}
+            before |= self._implied(self._past, who, [*touched, Access(None, 0, 1, barrier)], ignored)
         return before
+
+    def _implied(
+        self, past: dict[Any, _Ranges[T]], who: T, touched: Iterable[Access], ignored: Collection[T]
+    ) -> dict[T, None]:
+        """Return the edges for which a removed one may have stood. A barrier writes the space `None`."""
+
+        def is_loose(node: T) -> bool:
+            return node in ignored or node in self._loose
+
+        found: list[T] = []
+        for space, low, high, written in sorted(touched, key=lambda access: access.written):
+            found += past[space].trace(who, low, high, written, is_loose)
+        if any(each in ignored for each in found):
+            self._loose.add(who)
+        kept = {each: None for each in found if each != who and each not in ignored}
+        return kept if any(map(is_loose, found)) else {}
 
 
 def in_order(nodes: Sequence[T], preds: dict[T, dict[T, None]]) -> list[T] | None:

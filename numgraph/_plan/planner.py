@@ -13,7 +13,7 @@ import numpy as np
 from numgraph._errors import refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, Storage, StorageKind, overlap
-from numgraph._graph.blueprint import Body, Item, arrays_in, escaping, origins_in, sorted_items, walk
+from numgraph._graph.blueprint import Body, Item, arrays_in, escaping, holds, origins_in, sorted_items, walk
 from numgraph._graph.expr import BOOL, Origin, Term, constant, substituted
 from numgraph._graph.rotation import Rotation
 from numgraph._graph.spans import SpanIndex
@@ -108,9 +108,15 @@ class Planner:
         if id(body) not in self._steady:
             self._steady[id(body)] = steady_reads(body, self._escaping)
         followed = {serial for item in body.items for serial in item.after}
+        callers: set[int] = set()
         for item in sorted_items(body):
+            removed = item.without
+            if not block.sparing and holds(item, ops.HostCall):
+                # Calls of the host share one ring and one count, so they keep their order.
+                removed -= callers
+                callers.add(item.serial)
             block.follow = inherited[0].union(*(steps.get(serial, ()) for serial in item.after))
-            block.ignore = inherited[1].union(*(steps.get(serial, ()) for serial in item.without))
+            block.ignore = inherited[1].union(*(steps.get(serial, ()) for serial in removed))
             out.item, first = item, len(out.added)
             if item.enabled or isinstance(item.op, _SWITCHABLE):
                 self._item(item, id(item) in self._steady[id(body)])

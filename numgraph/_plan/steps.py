@@ -166,7 +166,7 @@ class Block:
         #: The user's own edges, for the node being planned: steps to follow, and steps not to.
         self.follow: frozenset[int] = frozenset()
         self.ignore: frozenset[int] = frozenset()
-        self._tracker: Tracker[int] = Tracker()
+        self._tracker: Tracker[int] = Tracker(removals=not sparing)
 
     def add(self, step: Step, touched: Iterable[Access] = (), barrier: bool = False) -> int:
         """Append a step, or merge it into the control step before it. Return its position."""
@@ -175,6 +175,8 @@ class Block:
             isinstance(step, Control)
             and isinstance(last, Control)
             and len(last.assignments) < MOST_ASSIGNMENTS
+            # An edge that is removed from one node must not take that of another with it.
+            and (self.sparing or last.serial == step.serial)
             # On the CPU the host hears of a message only between steps, so the next must not wait here.
             and not (any(each.publish for each in last.assignments) and step.assignments[0].waits)
         ):
@@ -184,9 +186,8 @@ class Block:
             self.steps.append(step)
         position, touched = len(self.steps) - 1, set(touched)
         self.touched |= touched
-        found = self._tracker.add(position, touched, barrier, self.sparing)
-        before = (found.keys() - self.ignore) | self.follow
-        before = (before | set(step.after)) - {position}
+        found = self._tracker.add(position, touched, barrier, self.sparing, self.ignore)
+        before = {*found, *self.follow, *step.after} - {position}
         # CUDA runs a plain chain fastest, so edges that another implies are left out.
         implied = {earlier for n in before for earlier in self.steps[n].after} if len(before) > 1 else set()
         step.after = tuple(sorted(before - implied))
