@@ -240,3 +240,13 @@ def test_a_graph_with_allocations_can_be_swept(device):
     for strategy in ("update", "batch"):
         found = ng.sweep(g, {"x": [1.0, 2.0, 3.0]}, ["a"], device=device, strategy=strategy)
         assert found.a.values.tolist() == [(2 * FIRST + x).tolist() for x in (1, 2, 3)]
+
+
+def test_a_record_is_filled_whole_although_the_fill_changes_its_index(device):
+    dtype = np.dtype([("next", np.int64), ("x", np.float64)])
+    with ng.Graph() as g:
+        records = g.zeros(3, dtype, name="records")
+        g.fill(records[records["next"][0], ...], np.array((2, 1.5), dtype)[()])
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert sim.read("records").tolist() == [(2, 1.5), (0, 0), (0, 0)]

@@ -35,7 +35,8 @@ def steady_reads(body: Body, escaping: Collection[Origin]) -> set[int]:
         last |= {origin: max(last[origin], end) for origin in origins_in(item)}
         if end - n <= _MOST_ITEMS:
             # One thread sets one element, and it has loaded all that it needs before it stores.
-            alone = isinstance(user := items[end].op, ops.Fill) and user.dst.size == 1
+            # An element at an index may be set by a thread for each of its words.
+            alone = isinstance(user := items[end].op, ops.Fill) and user.dst.size == 1 and not user.dst.picks
             if not any(may_write(each, op.src) for each in items[n + 1 : end + (not alone)]):
                 found.add(id(item))
     return found
