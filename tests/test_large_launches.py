@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from cards import HOPPER
 from numba import cuda
 
 import numgraph as ng
@@ -155,3 +156,26 @@ def test_a_resident_sweep_explains_itself():
     result = ng.sweep(gray_scott.build(8, 2), {"feed": [0.03]}, ["v"], device="cpu", strategy="resident")
     assert result.attrs["explanation"].startswith("react: fused. ")
     assert "in shared memory" in result.attrs["explanation"]
+
+
+def test_a_writer_waits_for_every_view_that_a_large_launch_has_captured():
+    class Field:
+        def __init__(self, size):
+            self.interface = {"version": 3, "typestr": "<i4", "shape": (size,), "data": (2**40, False)}
+
+        @property
+        def __cuda_array_interface__(self):
+            return self.interface
+
+    head, whole = Field(4), Field(SIZE)
+
+    @cuda.jit
+    def gather(out):
+        i = cuda.grid(1)
+        out[i] = head[i % 4] + whole[i]
+
+    with ng.Graph() as g:
+        gather[SIZE // 256, 256](g.zeros(SIZE, np.int32))
+        g.fill(g.bind(whole)[4:], 0)
+    steps = lower(g._blueprint().body, Settings(), HOPPER).block.steps
+    assert [step.after for step in steps] == [(), (0,)]

@@ -92,6 +92,8 @@ def obstacle(op: ops.Launch) -> str:
         return "takes a raw pointer"
     if not all(is_aligned(array) for array, _ in op.arrays()):
         return "works on a copy of an array that is not aligned"
+    if any(argument.role == ops.Role.ALIAS for argument in op.arguments):
+        return "takes several views of one array from its globals"
     return code.tie or code.unpinnable
 
 
@@ -151,8 +153,6 @@ class Tasks:
             return "has its own limits on registers, threads or shared memory"
         if any(name.startswith("NRT_") for name in code.facts.operations):
             return "allocates arrays"
-        if any(argument.role == ops.Role.ALIAS for argument in op.arguments):
-            return "takes several views of one array from its globals"
         if any(blocks * size >= 2**31 for blocks, size in zip(config.grid, config.block)):
             return "has 2³¹ threads or more along one axis"
         edited = item.serial in self.surroundings.edited
