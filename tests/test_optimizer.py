@@ -505,3 +505,25 @@ def test_a_statement_whose_terms_share_their_parts_is_tiled_at_once(device):
         expected[0] = 3 * root(expected[1]) + root(t + 1.0)
     np.testing.assert_array_equal(u, expected)
     assert table.how[0] == "tiled"
+
+
+def test_a_node_that_is_given_both_buffers_of_a_swap_is_not_fused(device):
+    @cuda.jit
+    def advance(u, out, total):
+        i = cuda.grid(1)
+        out[i] = u[i] + total[i] % 7
+
+    @cuda.jit
+    def mirror(both, total):
+        i = cuda.grid(1)
+        total[i] += both[0, total.size - 1 - i]
+
+    with ng.Graph() as g:
+        both, other = g.array(np.arange(128).reshape(2, 64)), g.zeros((2, 64), int)
+        u, out, total = both[0], both[1], g.zeros(64, int, name="total")
+        for _ in g.loop(4):
+            advance[2, 32](u, out, total)
+            node = mirror[2, 32](other, total)
+            u, out = out, u
+    node.update(args=(both, total))
+    assert set(optimized(g, device, "total")[0].how) == {"alone"}

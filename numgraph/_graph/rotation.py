@@ -77,6 +77,11 @@ class Rotation:
                     return shifted(array, cycle[n], cycle[(n + passes) % len(cycle)])
         return array
 
+    def splits(self, array: ArrayRef) -> bool:
+        """Whether `array` stays in place although some of its memory moves on."""
+        members = (cycle[n] for cycle, n in self._places.near(array))
+        return any(overlap(member, array) and not contains(member, array) for member in members)
+
     def swaps(self, passes: int) -> Iterator[tuple[ArrayRef, ArrayRef]]:
         """Yield the exchanges that bring each array's contents home, if the loop ends after `passes`."""
         for cycle in self.cycles:
