@@ -166,3 +166,38 @@ def test_a_solver_may_build_a_graph_for_each_of_its_arrays():
     for sim in sims:
         sim.run()
     assert list(map(values, arrays)) == [[4, 5, 36, 37]] * 2
+
+
+def lent(sim, name):
+    view = sim.view(name)
+    return np.asarray(view) if sim.device == "cpu" else cuda.as_cuda_array(view)
+
+
+def test_a_view_of_the_executables_own_array_is_that_array(device, upload):
+    source = upload(FIRST)
+    with ng.Graph() as g:
+        own, out = g.zeros(4, name="own"), g.zeros(4, name="out")
+        g.fill(own, 5.0)
+        twice[1, 4](out, source)
+    with g.instantiate(device) as sim:
+        sim.rebind(source, lent(sim, "own"))
+        sim.run()
+        assert sim.read("out").tolist() == [10] * 4
+
+
+def test_a_view_of_a_buffer_that_a_loop_swaps_serves_only_outside_that_loop(device, upload):
+    before, inside = upload(FIRST), upload(FIRST)
+    with ng.Graph() as g:
+        u, out, kept = g.zeros(4, name="u"), g.zeros(4), g.zeros(4)
+        twice[1, 4](u, before)
+        for _ in g.loop(3):
+            twice[1, 4](out, u)
+            g.copy(kept, inside)
+            u, out = out, u
+    with g.instantiate(device) as sim:
+        sim.run()
+        with pytest.raises(ng.GraphError, match="trades places"):
+            sim.rebind(inside, lent(sim, "u"))
+        sim.rebind(before, lent(sim, "u"))
+        sim.run()
+        assert sim.read("u").tolist() == (FIRST * 2**8).tolist()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from numgraph._errors import warn
-from numgraph._graph.arrays import ArrayRef, overlap
-from numgraph._graph.blueprint import Blueprint, arrays_in, map_operands
+from numgraph._errors import refusal, warn
+from numgraph._graph import ops
+from numgraph._graph.arrays import ArrayRef, Storage, overlap
+from numgraph._graph.blueprint import Blueprint, Body, arrays_in, map_operands, walk
 from numgraph._graph.rotation import contains, shifted
+from numgraph._run.device import Memory
 from numgraph._trace.holders import Holders, reference
 
 
@@ -61,6 +64,33 @@ def _check(blueprint: Blueprint, old: ArrayRef, new: ArrayRef) -> None:
         raise ValueError(f"{old} is not bound to this executable; the array that it uses now comes first")
     if not new.storage.writable and any(written for _, written in inside):
         raise ValueError(f"the new array is read-only, but the graph writes {old}")
+
+
+def without_loans(body: Body, owned: Mapping[Storage, Memory]) -> Body:
+    """Name the graph's own arrays in the place of the caller's that `sim.view` has lent from them."""
+    storages = {array.storage for array, _ in arrays_in(*body.items)} if owned else set()
+    places = [(owned[storage].address, storage) for storage in storages if storage in owned]
+
+    def rename(array: ArrayRef) -> ArrayRef:
+        for start, storage in places if array.storage.foreign and array.size else ():
+            if start <= array.address < start + storage.nbytes:
+                return array.replace(storage=storage, address=array.address - start)
+        return array
+
+    if not any(storage.foreign for storage in storages) or all(
+        rename(array) is array for array, _ in arrays_in(*body.items)
+    ):
+        return body
+    for loop in walk(*body.items):
+        members = loop.op.rotating if isinstance(loop.op, ops.Loop) else ()
+        for member, array in ((member, array) for member in members for array, _ in arrays_in(loop)):
+            if overlap(rename(member), rename(array)) and not overlap(member, array):
+                raise refusal(
+                    f"{array} shares its memory with {member}, which trades places with another array in "
+                    "this loop; pass a copy of the view",
+                    loop.line,
+                )
+    return map_operands(body, rename)
 
 
 class Bindings:

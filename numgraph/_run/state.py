@@ -25,6 +25,7 @@ from numgraph._run.flight import Flight
 from numgraph._run.machine import Machine, first_states
 from numgraph._run.mirrors import Mirrors
 from numgraph._run.pauses import Pauses, number_of, passes_parameter
+from numgraph._run.rebinding import without_loans
 from numgraph._run.values import defaults
 
 
@@ -73,7 +74,7 @@ class State:
         pauses = (
             self.pauses
             if before and blueprint is self.blueprint
-            else Pauses(blueprint.body, self.device.limits, before)
+            else Pauses(without_loans(blueprint.body, self.machine.owned), self.device.limits, before)
         )
         body, loops = pauses.variant(resuming, may_pause=not self.device_launch)
         values = {passes_parameter(n).name: np.zeros(1, np.int64) for n in range(pauses.count)} | values
