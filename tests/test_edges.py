@@ -135,6 +135,21 @@ def test_a_removed_edge_leaves_the_order_of_every_other_pair():
     assert planned_edges(g) == [(), (0,), (0,), (1, 2)]
 
 
+def test_neighbours_that_are_assigned_or_cleared_are_exactly_so():
+    g = ng.Graph()
+    a = g.zeros(4)
+    nodes = [g.launch(add, WARP, a, 1.0) for _ in range(5)]
+    nodes[4].pred = [nodes[0]]
+    assert set(nodes[4].pred) == {nodes[0]}
+    nodes[1].succ.clear()
+    assert not nodes[1].succ
+
+    b = g.allocate(4, np.float64)
+    allocation, _, last = g.nodes[-1], g.fill(b, 0), g.fill(b, 1)
+    last.pred.clear()
+    assert set(last.pred) == {allocation}
+
+
 def test_a_removed_edge_leaves_the_passes_of_a_loop_in_order():
     g = ng.Graph()
     a = g.zeros(4)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, MutableSet
 from typing import Any
 
 from numgraph import _checks as check
-from numgraph._errors import refusal
+from numgraph._errors import GraphError, refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.expr import Term
@@ -164,12 +164,22 @@ class _Neighbours(MutableSet[Node]):
         self._edit(added=itertools.chain(*groups))
 
     def clear(self) -> None:
-        self._edit(removed=list(self))
+        self.become(())
 
     def become(self, nodes: Iterable[Node]) -> None:
         if not (isinstance(nodes, _Neighbours) and vars(nodes) == vars(self)):
-            wanted = list(nodes)
-            self._edit(wanted, [member for member in self if not any(member is node for node in wanted)])
+            staying = list(nodes)
+
+            def others() -> list[Node]:
+                return [member for member in self if not any(member is node for node in staying)]
+
+            self._edit(staying, others())
+            # A removed edge may have stood for others. They go too, unless a lifetime or a read needs them.
+            while revealed := others():
+                try:
+                    self._edit(removed=revealed[:1])
+                except GraphError:
+                    staying.append(revealed[0])
 
     def __ior__(self, nodes: Any) -> Any:  # type: ignore[misc]
         self._edit(added=nodes)
