@@ -144,10 +144,10 @@ def test_neighbours_that_are_assigned_or_cleared_are_exactly_so():
     nodes[1].succ.clear()
     assert not nodes[1].succ
 
-    b = g.allocate(4, np.float64)
-    allocation, _, last = g.nodes[-1], g.fill(b, 0), g.fill(b, 1)
-    last.pred.clear()
-    assert set(last.pred) == {allocation}
+    b = g.zeros(4)
+    first, _, reading = g.fill(b, 0), g.fill(b, 1), g.fill(g.zeros(4), b[0])
+    first.succ.clear()
+    assert set(first.succ) == {reading}
 
 
 def test_a_removed_edge_leaves_the_passes_of_a_loop_in_order():

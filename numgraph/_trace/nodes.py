@@ -174,7 +174,7 @@ class _Neighbours(MutableSet[Node]):
                 return [member for member in self if not any(member is node for node in staying)]
 
             self._edit(staying, others())
-            # A removed edge may have stood for others. They go too, unless a lifetime or a read needs them.
+            # A removed edge may have stood for others. They go too, unless the read of an element needs them.
             while revealed := others():
                 try:
                     self._edit(removed=revealed[:1])
