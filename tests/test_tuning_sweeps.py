@@ -34,8 +34,7 @@ def test_graphs_beyond_the_timed_points_are_checked(device, monkeypatch):
 
 def test_an_argument_may_have_the_name_of_a_setting(monkeypatch):
     monkeypatch.setattr("numgraph._tune.sweep_workload._STREAMS", ())
-    monkeypatch.setattr("numgraph._tune.space._UNROLLS", (25,))
-    monkeypatch.setattr("numgraph._tune.space._REGISTER_STEPS", ())
+    monkeypatch.setattr(Workload, "domains", lambda *_: [])
     points = {"gain": [1.0, 2.0]}
     tuning = ng.tune(lambda batch=1: shifting(), {"batch": [7]}, points=points, device="cpu", progress=False)
     assert set(tuning.trials["batch.argument"]) == {None, 7} and set(tuning.trials["batch"]) == {None, 2}
