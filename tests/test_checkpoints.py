@@ -134,6 +134,7 @@ while model.sim.paused:
 """
 
 
+@pytest.mark.child
 def test_a_process_that_is_killed_in_a_save_goes_on_from_the_one_before(device, tmp_path, unbroken):
     path = tmp_path / "run.npz"
     done = run_script(KILLED.format(path=str(path), fatal=12, device=device))

@@ -189,6 +189,7 @@ def test_close_releases_at_once_with_no_help_from_the_collector(device):
         gc.enable()
 
 
+@pytest.mark.child
 def test_exit_with_live_graphs_neither_hangs_nor_crashes(device):
     done = run_script(f"""
         import time
@@ -224,6 +225,7 @@ def test_on_the_cpu_a_stray_index_is_reported_and_the_executable_goes_on():
 
 
 @pytest.mark.gpu
+@pytest.mark.child
 def test_after_a_kernel_fault_every_error_says_that_the_process_must_restart():
     # A trap ends this process's context only. A stray address could also disturb others on the GPU.
     done = run_script("""

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Grid si
 
 
 @pytest.mark.gpu
+@pytest.mark.child
 def test_a_run_is_ordered_with_a_threads_own_default_stream_and_a_fork_is_refused():
     script = """
         import multiprocessing, numpy as np

@@ -86,6 +86,7 @@ gc.collect()
 
 
 @pytest.mark.gpu
+@pytest.mark.child
 def test_a_script_may_close_cuda_before_its_graph_goes():
     assert printed_by(CLOSING) == "8.0\n"
 
@@ -107,6 +108,7 @@ for _ in range(3):
 
 
 @pytest.mark.gpu
+@pytest.mark.child
 def test_nothing_is_reused_from_before_cuda_was_closed():
     assert printed_by(REOPENING) == "4.0 8.0\n" * 3
 

@@ -378,6 +378,7 @@ def signalled(device, source, number, again=False):
     return out.split()
 
 
+@pytest.mark.child
 def test_ctrl_c_pauses_and_raises_and_a_with_block_does_not_wait(device):
     source = """
 sim = watched(endless())
@@ -396,6 +397,7 @@ except KeyboardInterrupt:
     assert signalled(device, source, signal.SIGINT) == ["True", "True", "left"]
 
 
+@pytest.mark.child
 def test_a_second_ctrl_c_abandons_an_inner_loop(device):
     source = """
 with ng.Graph() as g:
@@ -415,6 +417,7 @@ print(sim.read(a)[0])
     assert signalled(device, source, signal.SIGINT, again=True) == ["False", "70.0"]
 
 
+@pytest.mark.child
 def test_a_signal_handler_may_stop_the_run(device):
     source = """
 sim = watched(endless())
@@ -425,6 +428,7 @@ print(sim.paused)
     assert signalled(device, source, signal.SIGTERM) == ["True"]
 
 
+@pytest.mark.child
 def test_python_ends_although_a_run_would_not(device):
     done = run_script(f"from test_stopping import *\nsim = endless().instantiate({device!r})\nsim.start()")
     assert (done.returncode, done.stderr) == (0, "")
