@@ -26,8 +26,6 @@ from small_kernels import first_element
 import numgraph as ng
 from numgraph._frontends.numba import compiler
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size")
-
 settings = types.ModuleType("settings")
 RATE = 1
 
