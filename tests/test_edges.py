@@ -1,5 +1,6 @@
 """Edges that memory implies, the user's edits of them, and destroyed nodes."""
 
+import contextlib
 import itertools
 import sys
 import threading
@@ -208,6 +209,59 @@ def test_a_reversed_edge_reverses_the_order(device):
     second.pred.remove(first)
     first.pred.add(second)
     assert result(g, device) == (FIRST * 10 + 1).tolist()
+
+
+def test_a_backward_edge_leaves_what_a_removed_one_stood_for(device):
+    @cuda.jit
+    def put(a, n, value):
+        a[n] = value
+
+    g = ng.Graph()
+    a, b = g.zeros(4), g.zeros(4, name="b")
+    left, right = (g.launch(put, ng.LaunchConfig(1, 1), a, n, n + 1.0) for n in range(2))
+    reader, last = g.copy(b, a), g.fill(g.zeros(4), 0)
+    right.pred.remove(left)
+    left.pred.add(last)
+    assert set(reader.pred) == {left, right}
+    with g.instantiate(device) as sim:
+        sim.run()
+        assert sim.read("b").tolist() == [1, 2, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_with_edges_both_ways_only_pairs_whose_edge_was_removed_can_race(seed):
+    random, g = np.random.default_rng(seed), ng.Graph()
+    a, uses, removed = g.zeros(5), [random.permutation(5)[:2] for _ in range(10)], set()
+    nodes = [g.copy(a[to : to + 1], a[source : source + 1]) for to, source in uses]
+    for _ in range(6):
+        edges = sorted((nodes.index(one), nodes.index(other)) for one, other in g.edges)
+        m, n = edges[random.integers(len(edges))]
+        nodes[n].pred.remove(nodes[m])
+        removed.add(frozenset((m, n)))
+        m, n = sorted(random.permutation(10)[:2])
+        with contextlib.suppress(ng.GraphError):
+            nodes[m].pred.add(nodes[n])
+    linked = np.array([[one in other.pred for other in nodes] for one in nodes])
+    leads = np.linalg.matrix_power(linked | np.eye(10, dtype=bool), 10)
+    for m, n in itertools.combinations(range(10), 2):
+        meet = uses[m][0] in uses[n] or uses[n][0] in uses[m]
+        assert not (leads[m, n] and leads[n, m])
+        assert leads[m, n] or leads[n, m] or not meet or {m, n} in removed
+
+
+def test_a_chain_can_be_reversed_edge_by_edge(device):
+    g, a, first = adding()
+    nodes = [
+        first,
+        g.launch(scale, WARP, a, 10.0),
+        g.launch(add, WARP, a, 5.0),
+        g.launch(scale, WARP, a, 2.0),
+    ]
+    for one, other in itertools.pairwise(nodes):
+        other.pred.remove(one)
+    for one, other in itertools.pairwise(nodes):
+        one.pred.add(other)
+    assert result(g, device) == ((FIRST * 2 + 5) * 10 + 1).tolist()
 
 
 def test_refused_edges_leave_the_graph_as_it_was():

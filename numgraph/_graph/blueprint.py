@@ -11,7 +11,7 @@ from numgraph._errors import GraphError, Line, refusal
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
 from numgraph._graph.expr import Origin, OriginKind, Parameter, Term, replaced
-from numgraph._graph.order import Access, Tracker, accesses, in_order
+from numgraph._graph.order import Access, Tracker, accesses, closing_cycles, in_order
 
 MAX_NODES, MAX_NESTING = 500_000, 16
 #: Graphs, scopes, nodes and reads share one count, so serials tell which of any two came first.
@@ -125,9 +125,17 @@ def _points_forward(body: Body) -> bool:
 
 def predecessors(body: Body) -> dict[int, dict[int, None]]:
     """Work out the edges of one body, by serial: those that memory implies, as the user has edited them."""
-    # An edge that a removed one stood for could close a cycle with one that points backwards. The planner
-    # still adds it, to the items in their new order.
-    tracker: Tracker[int] = Tracker(any(item.without for item in body.items) and _points_forward(body))
+    removals = any(item.without for item in body.items)
+    preds = _edges(body, removals)
+    if removals and not _points_forward(body) and (closing := closing_cycles(_edges(body, False), preds)):
+        # An edge that a removed one stood for gives way where the user has ordered its nodes otherwise.
+        items = (item._replace(without=item.without | closing[item.serial]) for item in body.items)
+        return predecessors(body._replace(items=tuple(items)))
+    return preds
+
+
+def _edges(body: Body, removals: bool) -> dict[int, dict[int, None]]:
+    tracker: Tracker[int] = Tracker(removals)
     readers: dict[Origin, int] = {}
     preds: dict[int, dict[int, None]] = {}
     for item in body.items:

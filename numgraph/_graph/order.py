@@ -169,3 +169,19 @@ def in_order(nodes: Sequence[T], preds: dict[T, dict[T, None]]) -> list[T] | Non
             if waiting[n] == 0:
                 heapq.heappush(ready, n)
     return [nodes[n] for n in order] if len(order) == len(nodes) else None
+
+
+def closing_cycles(firm: dict[T, dict[T, None]], wanted: dict[T, dict[T, None]]) -> defaultdict[T, set[T]]:
+    """Add the `wanted` predecessors to the `firm` ones in turn. Return those that would close a cycle."""
+    closing = defaultdict[T, set[T]](set)
+    for node, preds in wanted.items():
+        for pred in [each for each in preds if each not in firm[node]]:
+            waiting, earlier = [pred], {pred}
+            while waiting and node not in earlier:
+                waiting += (found := firm[waiting.pop()].keys() - earlier)
+                earlier |= found
+            if node in earlier:
+                closing[node].add(pred)
+            else:
+                firm[node][pred] = None
+    return closing
