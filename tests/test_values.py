@@ -235,3 +235,24 @@ def test_a_deep_copy_of_an_array_is_refused_once_a_node_writes_it(device, make):
     with g.instantiate(device, optimize=False) as sim:
         sim.run()
         assert sim.read(fields["u"]).tolist() == [11, 24]
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_value_is_kept_from_an_updated_node_that_meets_its_array_in_a_later_pass(device, optimize):
+    with ng.Graph() as g:
+        rows, total = g.array(np.arange(12.0).reshape(3, 4)), g.zeros((2, 4), name="total")
+        u, out, other = rows[0], rows[1], g.zeros(8)
+        for _ in g.loop(2):
+            doubled, element = u * 2, u[0]
+            node = add[1, 8](other, 100.0)
+            total[0] += doubled
+            total[1] += element
+            out[...] = u + 1
+            u, out = out, u
+    with g.instantiate(device, optimize=optimize) as early:
+        early[node].update(args=(rows.reshape(12)[4:], 100.0))
+        node.update(args=(rows.reshape(12)[4:], 100.0))
+        with g.instantiate(device, optimize=optimize) as late:
+            for sim in (early, late):
+                sim.run()
+                assert sim.read("total").tolist() == [[2, 6, 10, 14], [1] * 4]

@@ -34,6 +34,13 @@ class Item(NamedTuple):
     after: frozenset[int] = frozenset()
     without: frozenset[int] = frozenset()
     enabled: bool = True
+    #: Whether it is in a loop whose first pass does not show which arrays overlap in the others.
+    irregular: bool = False
+
+    @property
+    def edited(self) -> bool:
+        """Whether the order of the items and their arrays say too little for a proof about it."""
+        return bool(self.after or self.without or self.irregular)
 
 
 def new_item(op: ops.Op, line: Line) -> Item:
@@ -202,6 +209,20 @@ def with_values(items: Iterable[Item], values: Mapping[Origin, Term]) -> tuple[I
     return map_operands(Body(tuple(items)), rename, lower).items
 
 
+def _is_irregular(loop: Item) -> bool:
+    """Whether an update has given one of a loop's nodes an array that meets other memory in each pass."""
+    if not (isinstance(loop.op, ops.Loop) and loop.op.cycles):
+        return False
+    arrays = (array for item in walk_once(*loop.bodies[0].items) for array, _ in item.op.arrays())
+    return any(map(loop.op.rotation.splits, arrays))
+
+
+def _marked(item: Item) -> Item:
+    if not _is_irregular(item):
+        return item
+    return item._replace(bodies=(map_items(item.bodies[0], lambda inner: inner._replace(irregular=True)),))
+
+
 class Blueprint(NamedTuple):
     body: Body
     params: dict[str, Parameter]
@@ -267,4 +288,6 @@ def assemble(own: Blueprint) -> Blueprint:
                     )
     for name in params.keys() & named.keys():
         raise refusal(f"{name!r} names both a parameter and an array; rename one")
+    if any(map(_is_irregular, _own_items(body))):
+        body = map_items(body, _marked)
     return Blueprint(body, params, named, tuple(graphs), depth, size)

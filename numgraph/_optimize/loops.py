@@ -115,7 +115,7 @@ class _Loop:
         """Each part works out the bounds anew, and edited edges would lose their nodes."""
         bounds = self.op.start, self.op.stop
         sound = all(term.origins <= self.place.safe and not may_fault(term) for term in bounds)
-        return sound and self.op.step.op == "const" and not any(i.after or i.without for i in self.items)
+        return sound and self.op.step.op == "const" and not any(item.edited for item in self.items)
 
     def _counted(self) -> list[Item] | None:
         if not self._can_be_cut or not (found := carried.without_a_counter(self.item, self.rewriter.free)):

@@ -6,7 +6,7 @@ All proofs are made on the arrays as declared. Transposing moves every byte alik
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from numgraph._config import launch_threads
 from numgraph._graph import ops
@@ -30,16 +30,6 @@ _MOST_LAUNCHES, MANY_PASSES, MOST_ITEMS = 64, 32, 256
 LEAST_TURNED = 1 / 32
 
 
-def _left_behind(body: Body) -> Iterator[int]:
-    """Yield the nodes that an update has given an array that meets other memory in each pass of a loop."""
-    for loop in walk_once(*body.items):
-        if isinstance(loop.op, ops.Loop) and loop.op.cycles:
-            rotation = loop.op.rotation
-            for item in walk_once(*loop.bodies[0].items):
-                if any(rotation.splits(array) for array, _ in item.op.arrays()):
-                    yield item.serial
-
-
 class Rewriter:
     def __init__(
         self,
@@ -55,14 +45,14 @@ class Rewriter:
         self.tasks = Tasks(body, limits.arch, surroundings)
         self.crowded = sum(isinstance(item.op, ops.Launch) for item in walk(*body.items)) > _MOST_LAUNCHES
         self.tied = {serial for item in walk_once(*body.items) for serial in (*item.after, *item.without)}
-        self.tied.update(_left_behind(body))
+        self.tied.update(item.serial for item in walk_once(*body.items) if item.irregular)
         #: The tables that are compiled in, with their contents.
         self.assumed: dict[object, tuple[ArrayRef, bytes]] = {}
 
     def free(self, item: Item) -> bool:
         """Whether a node may lose its own place in the graph."""
         op, serial = item.op, item.serial
-        if item.after or item.without or serial in self.tied or serial in self.surroundings.edited:
+        if item.edited or serial in self.tied or serial in self.surroundings.edited:
             return False
         if not (isinstance(op, ops.Launch) and op.code):
             return item.enabled

@@ -23,7 +23,7 @@ def steady_reads(body: Body, escaping: Collection[Origin]) -> set[int]:
     """Return the ids of such reads among the items of `body`. `escaping` elements are used outside it."""
     items = body.items
     reads = [(n, item) for n, item in enumerate(items) if isinstance(item.op, ops.Read)]
-    if not reads or any(item.after or item.without for item in items):
+    if not reads or any(item.edited for item in items):
         return set()
     last = {origin: n for n, item in enumerate(items) for origin in origins_in(item)}
     found = set()

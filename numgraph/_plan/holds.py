@@ -90,8 +90,7 @@ def without_copies(body: Body, may_pause: bool = False) -> Body:
         )
         for item in body.items
     ]
-    # With edges that were edited, the order of the items says too little.
-    edited = any(item.after or item.without for item in items)
+    edited = any(item.edited for item in items)
     for n in reversed(range(len(items))):
         if isinstance(hold := items[n].op, ops.Hold):
             items[n] = items[n]._replace(op=ops.Snapshot(hold.dst, hold.src))
