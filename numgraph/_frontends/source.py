@@ -7,20 +7,17 @@ import dataclasses
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, ClassVar, NamedTuple, cast
 
 from numgraph._errors import CompileError, Line
-from numgraph._frontends import closures
+from numgraph._frontends import closures, lookups
 from numgraph._frontends.fingerprint import expressions_of, fingerprint
 from numgraph._frontends.typesystem import Signature, TypeSystem
 from numgraph._kernel.code import Code
 from numgraph._kernel.kernel import read_inputs
 from numgraph._kernel.pieces import Piece
-from numgraph._python.authors import is_users
 from numgraph._python.fingerprint import Snapshot
-from numgraph._python.names import closure_of
-from numgraph._python.patching import Original, Patches
 
 _KEPT = 512
 
@@ -36,42 +33,6 @@ class Compiled(NamedTuple):
 
 _recent: OrderedDict[Hashable, Compiled] = OrderedDict()
 _lock = threading.Lock()
-
-
-class Computed(NamedTuple):
-    """An attribute that a module of the user's does not hold, but works out when it is asked."""
-
-    module: ModuleType
-    name: str
-
-
-def watch_lookups(
-    patches: Patches,
-    base: Any,
-    typing: Any,
-    note: Callable[[Any], object],
-    note_computed: Callable[[Computed], object],
-) -> None:
-    """Report each lowering that a compiler picks, and what it finds in modules. Both modules are its own."""
-
-    @patches.replace(base.OverloadSelector, "find")
-    def lowering(original: Original, *args: Any) -> Any:
-        found = original(*args)
-        note(found)
-        # Numba wraps the function that lowers an attribute.
-        note(closure_of(found).get("real_impl") if isinstance(found, FunctionType) else None)
-        return found
-
-    @patches.replace(typing.BaseContext, "resolve_getattr")
-    def attribute(original: Original, context: Any, type_: Any, name: str) -> Any:
-        found, module = original(context, type_, name), getattr(type_, "pymod", None)
-        if isinstance(module, ModuleType) and name not in vars(module) and is_users(module):
-            note_computed(Computed(module, name))
-        return found
-
-
-def _present(extensions: Iterable[Any]) -> list[Any]:
-    return [getattr(each.module, each.name, None) if type(each) is Computed else each for each in extensions]
 
 
 def by_address(arrays: Iterable[Any]) -> dict[int, tuple[Any, ...]]:
@@ -156,11 +117,11 @@ class JitSource(abc.ABC):
 
     def _snapshot(self, signature: Signature, extensions: tuple[Any, ...]) -> Snapshot:
         # The text of a signature leaves out the names of a named tuple's fields.
-        roots = *_present(extensions), *self.types.field_names(signature)
+        roots = *lookups.present(extensions), *self.types.field_names(signature)
         return Snapshot(self.func, *roots, in_kernel=True, key_of=closures.key_of)
 
     def _state_of(self, extensions: tuple[Any, ...]) -> Any:
-        return extensions and (Snapshot(*_present(extensions), in_kernel=True).key, self._registered())
+        return extensions and (Snapshot(*lookups.present(extensions), in_kernel=True).key, self._registered())
 
     def _build(self, signature: Signature, launch: Any) -> Code:
         """`launch`, if there is one, has `dimensions`, which the code may depend on."""

@@ -26,8 +26,8 @@ from numba_cuda_mlir.numba_cuda.typing import templates
 from numba_cuda_mlir.numba_cuda.typing.typeof import typeof_impl
 
 from numgraph._frontends import closures
+from numgraph._frontends.lookups import Computed, watch_lookups
 from numgraph._frontends.mlir import marks
-from numgraph._frontends.source import Computed, watch_lookups
 from numgraph._python.authors import declared_signatures, is_users
 from numgraph._python.patching import Original, Patches
 

@@ -15,7 +15,7 @@ from numba.cuda.core import base
 from numba.cuda.typing import context, templates
 from numba.cuda.typing.typeof import typeof_impl
 
-from numgraph._frontends.source import watch_lookups
+from numgraph._frontends.lookups import watch_lookups
 from numgraph._python.authors import is_users
 from numgraph._python.patching import Patches
 
