@@ -16,14 +16,12 @@ import numpy as np
 from numgraph import _checks as check
 from numgraph._api.executable_node import Edit, ExecutableNode
 from numgraph._api.hints import ArrayLike, Data, Number
-from numgraph._config import LaunchConfig
 from numgraph._devices import open_device
 from numgraph._driver import reentry
 from numgraph._driver.calls import cu
 from numgraph._errors import Error, GraphError, warn
-from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, StorageKind
-from numgraph._graph.blueprint import Blueprint, Item, map_items, sorted_items, walk
+from numgraph._graph.blueprint import Blueprint, is_carried, map_items, sorted_items
 from numgraph._measure.profile import profile
 from numgraph._plan.steps import Settings
 from numgraph._run import checkpoint, takeover, turns
@@ -32,7 +30,8 @@ from numgraph._run.rebinding import Bindings
 from numgraph._run.state import State
 from numgraph._run.values import defaults, read_values
 from numgraph._run.view import View
-from numgraph._trace import late_binding, make
+from numgraph._settings.apply import WrittenLaunches
+from numgraph._trace import feedback, make
 from numgraph._trace.arrays import Array
 from numgraph._trace.draft import Draft
 from numgraph._trace.expressions import Expr
@@ -95,8 +94,7 @@ class Executable:
     ) -> None:
         draft = draft_of(graph)
         self._tuning = overrides_of(tuning)
-        #: The launch that the user wrote, for each node and the launch that the tuning has given it.
-        self._as_written: dict[tuple[int, LaunchConfig], LaunchConfig] = {}
+        self._written = WrittenLaunches()
         specialize, device_launch = (
             check.flag(specialize, "specialize"),
             check.flag(device_launch, "device_launch"),
@@ -125,22 +123,8 @@ class Executable:
         if self._tuning is None:
             return blueprint
         body = self._tuning.body(blueprint.body)
-        for written, tuned in zip(walk(*blueprint.body.items), walk(*body.items), strict=True):
-            if isinstance(written.op, ops.Launch) and isinstance(tuned.op, ops.Launch):
-                self._as_written[tuned.serial, tuned.op.config] = written.op.config
+        self._written.note(blueprint.body, body)
         return blueprint._replace(body=body)
-
-    def _untuned(self, blueprint: Blueprint) -> Blueprint:
-        """Undo the tuning's launches, which have been checked to leave the results as they are."""
-
-        def undo(item: Item) -> Item:
-            if not isinstance(op := item.op, ops.Launch):
-                return item
-            return item._replace(
-                op=op.replace(config=self._as_written.get((item.serial, op.config), op.config))
-            )
-
-        return blueprint._replace(body=map_items(blueprint.body, undo))
 
     @contextmanager
     def _open(self) -> Iterator[State]:
@@ -172,7 +156,7 @@ class Executable:
     def _run_and_wait(self, state: State, resume: bool) -> None:
         assert self._draft is not None
         state.prepare(resume=resume, waits=True)
-        with late_binding.watching_inputs(self._draft):
+        with feedback.watching_inputs(self._draft):
             state.start(None, waits=True)
             state.wait()
 
@@ -220,7 +204,7 @@ class Executable:
             file = check.path(path, "path")
             self._turns.take(turns.READ)
             state.wait()
-            checkpoint.save(state, file, self._untuned(state.blueprint))
+            checkpoint.save(state, file, self._written.restored(state.blueprint))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Wait, and take the state from a checkpoint of the same graph, from any process or device.
@@ -231,7 +215,7 @@ class Executable:
         with self._open() as state:
             file = check.path(path, "path")
             state.wait()
-            found = checkpoint.read(state, file, self._untuned(state.blueprint))
+            found = checkpoint.read(state, file, self._written.restored(state.blueprint))
             self._turns.take(turns.PREPARE)
             checkpoint.restore(state, found)
             self._set_by_user.update(found.values)
@@ -347,8 +331,7 @@ class Executable:
                 raise ValueError(f"data has shape {contents.shape}, but {array} has {array.shape}")
             self._turns.take(turns.PREPARE)
             state.wait()
-            # A carried number lies in memory of numgraph's own, which no graph has marked as its array.
-            if not state.paused and not array.storage.foreign and array.storage.graph_serial is None:
+            if not state.paused and is_carried(array, state.blueprint.body):
                 warn(
                     f"{array_or_name!r} is an ng.variable, which starts anew in every run, so the next run "
                     "overwrites this. To choose its first value, start it from a parameter: "

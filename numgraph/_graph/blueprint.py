@@ -92,6 +92,12 @@ def origins_in(*items: Item) -> set[Origin]:
     return {origin for item in walk(*items) for expr in item.op.exprs() for origin in expr.origins}
 
 
+def is_carried(array: ArrayRef, body: Body) -> bool:
+    """Whether `array` holds a carried number, which every run of `body` sets anew."""
+    assigned = (item.op.dst.key for item in walk_once(*body.items) if isinstance(item.op, ops.Assign))
+    return not array.ndim and array.key in assigned
+
+
 def holds(item: Item, kind: type | UnionType) -> bool:
     """Whether the item, or one inside it, has an op of this class."""
     return any(isinstance(inner.op, kind) for inner in walk_once(item))

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 from numgraph._config import LaunchConfig
 from numgraph._errors import refusal, warn
 from numgraph._graph import ops
-from numgraph._graph.blueprint import Body, Item, bodies_of, sorted_items, with_bodies
+from numgraph._graph.blueprint import (
+    Blueprint,
+    Body,
+    Item,
+    bodies_of,
+    map_items,
+    sorted_items,
+    walk,
+    with_bodies,
+)
 from numgraph._plan.steps import Settings
 from numgraph._settings.configuration import (
     OF_NODES,
@@ -92,3 +101,27 @@ class Overrides(NamedTuple):
     def warn_if_elsewhere(self, device_name: str) -> None:
         if device_name != self.device_name:
             warn(f"this tuning was measured on {self.device_name}, and may not suit {device_name}")
+
+
+class WrittenLaunches:
+    """The launches that a tuning has replaced. A checkpoint knows its graph by those."""
+
+    def __init__(self) -> None:
+        self._by_tuned: dict[tuple[int, LaunchConfig], LaunchConfig] = {}
+
+    def note(self, written: Body, tuned: Body) -> None:
+        for old, new in zip(walk(*written.items), walk(*tuned.items), strict=True):
+            if isinstance(old.op, ops.Launch) and isinstance(new.op, ops.Launch):
+                self._by_tuned[new.serial, new.op.config] = old.op.config
+
+    def restored(self, blueprint: Blueprint) -> Blueprint:
+        """Undo the tuning's launches, which have been checked to leave the results as they are."""
+
+        def undo(item: Item) -> Item:
+            if not isinstance(op := item.op, ops.Launch):
+                return item
+            return item._replace(
+                op=op.replace(config=self._by_tuned.get((item.serial, op.config), op.config))
+            )
+
+        return blueprint._replace(body=map_items(blueprint.body, undo)) if self._by_tuned else blueprint

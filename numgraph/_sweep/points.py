@@ -13,9 +13,8 @@ import numpy as np
 
 from numgraph import _checks as check
 from numgraph._errors import warn
-from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.blueprint import walk
+from numgraph._graph.blueprint import is_carried
 from numgraph._graph.expr import Parameter
 from numgraph._sweep.model import Model
 from numgraph._sweep.tables import MAX_POINTS, as_numbers, label_names, read_points, unknown_axis
@@ -80,8 +79,7 @@ def _index_labels(index: Any) -> np.ndarray:
 def _refuse_lost_contents(name: str, model: Model, rows: np.ndarray) -> None:
     """Refuse an axis over an array that would not keep the first contents in `rows`."""
     array = model.named[name]
-    assigned = (item.op.dst.key for item in walk(*model.body.items) if isinstance(item.op, ops.Assign))
-    if not array.ndim and array.key in assigned:
+    if is_carried(array, model.body):
         raise ValueError(
             f"the graph sets {name!r} anew in every run, so an axis cannot give its first value. Start a "
             f"carried number from a parameter, and sweep that: ng.variable(g.param(...), name={name!r})."

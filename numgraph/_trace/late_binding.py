@@ -6,10 +6,7 @@ long ended, so it finds every variable as the building left it.
 
 from __future__ import annotations
 
-import collections
-import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,27 +16,24 @@ from numgraph._errors import Line, warn
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef, StorageKind, overlap
 from numgraph._graph.blueprint import arrays_in
-from numgraph._python.authors import is_users
 from numgraph._python.names import names_among
 from numgraph._python.reach import Found, Walk, is_a
-from numgraph._trace import bytecode
 from numgraph._trace.arrays import Array
-from numgraph._trace.draft import Draft, DraftNode, Scope
+from numgraph._trace.draft import DraftNode, Scope
 from numgraph._trace.expressions import Expr
 from numgraph._trace.frames import array_or_none, is_array
 from numgraph._trace.passes import same
-from numgraph._trace.places import Place
-from numgraph._trace.reachable import CallWalk, Reachable, walk_from
-from numgraph._trace.states import is_value, state
+from numgraph._trace.reachable import CallWalk, walk_from
+from numgraph._trace.states import is_value
 from numgraph._trace.values import Value
 
 
-def _roots(op: ops.HostCall) -> dict[str, Any]:
+def roots_of(op: ops.HostCall) -> dict[str, Any]:
     return {"fn": op.fn, "args": tuple(each.value for each in op.operands if isinstance(each, ops.Constant))}
 
 
 def _reach(op: ops.HostCall) -> Walk:
-    return walk_from([], names_among(()), _roots(op))
+    return walk_from([], names_among(()), roots_of(op))
 
 
 def _is_on_the_gpu(value: Any) -> bool:
@@ -103,62 +97,13 @@ def check_numpy_arrays(reached: Mapping[DraftNode, tuple[ops.HostCall, list[Foun
         return array is not None and any(overlap(array, other) for other in arrays)
 
     for node in {node.line: node for node in reached if used and not node.destroyed}.values():
-        arrays = [found for found in CallWalk(_roots(reached[node][0])).found if is_among(found.value, used)]
+        arrays = [
+            found for found in CallWalk(roots_of(reached[node][0])).found if is_among(found.value, used)
+        ]
         if found := next((found for found in arrays if is_among(found.value, written)), None):
             _warn(found.shown, "gets what the graph writes only when the run has ended", node.line)
         elif arrays:
             node.draft.inputs.setdefault(node, []).extend(arrays)
-
-
-def note_inputs(body: Scope, now: Reachable) -> None:
-    """Remember the numbers that a loop's callbacks can reach, and that the rest of its body reads."""
-    calls = {node.line: (node, node.op) for node in body.descendants() if isinstance(node.op, ops.HostCall)}
-    if not calls:
-        return
-    walks = {node: CallWalk(_roots(op)) for node, op in calls.values()}
-    skipped = {function.__code__ for walk in walks.values() for function in walk.functions}
-    functions = [
-        (found.owner, bytecode.reads_in(found.value.__code__, skipped))
-        for found in now.found.values()
-        if is_a(found.value, FunctionType) and is_users(found.value)
-        if found.key == "__call__" or not found.value.__name__.startswith("__")
-    ]
-    # Each object has a `self` of its own.
-    reads = {pair for _, pairs in functions for pair in pairs if pair[0] != "self"}
-    reads |= bytecode.reads_in(now.block.frames[-1], skipped)
-    names = collections.defaultdict[int, set[Any]](set)
-    for found in now.found.values():
-        names[id(found.value)].add(found.key or found.path)
-
-    def is_read(found: Found) -> bool:
-        if is_a(found.owner, FunctionType):
-            return ("", found.key) in reads and found.key in names[id(found.value)]
-        methods = (pairs for cls, pairs in functions if is_a(cls, type) and cls in type(found.owner).__mro__)
-        return any(("self", found.key) in pairs for pairs in methods) or any(
-            (name, found.key) in reads for name in names[id(found.owner)]
-        )
-
-    for node, walk in walks.items():
-        held = (found for found in walk.found if is_a(found.value, numbers.Number, np.bool_, Expr))
-        if inputs := [found for found in held if isinstance(found.key, str) and is_read(found)]:
-            node.draft.inputs.setdefault(node, []).extend(inputs)
-
-
-@contextmanager
-def watching_inputs(draft: Draft) -> Iterator[None]:
-    """Around a run: warn if a callback changes what the graph has taken from Python beforehand."""
-    places = [(node.line, Place(found, {})) for node, inputs in draft.inputs.items() for found in inputs]
-    before = [state(place.get()) for _, place in places]
-    yield
-    for (line, place), old in zip(places, before):
-        if state(place.get()) != old:
-            warn(
-                f"`{place.found.shown}` has changed during the run, but the graph went on with what it held "
-                "before, because a callback cannot hand anything back. Compute it in the loop, with "
-                "ng.variable and values, or make several runs and pass it as a parameter.",
-                line,
-            )
-            return
 
 
 def _warn(name: str, problem: str, line: Line) -> None:

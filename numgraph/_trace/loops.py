@@ -25,7 +25,7 @@ from numgraph._graph.expr import (
     constant_value,
 )
 from numgraph._graph.rotation import Move, Rotation, explain
-from numgraph._trace import bytecode, doubts, edits, frames, late_binding, libraries, watch
+from numgraph._trace import bytecode, doubts, edits, feedback, frames, late_binding, libraries, watch
 from numgraph._trace.carrying import LoopCarrier, term_in
 from numgraph._trace.draft import DraftNode, Scope
 from numgraph._trace.early_passes import EarlyPasses, Pass
@@ -333,7 +333,7 @@ class _Tracer(Iterator[Expr]):
         doubts.check_generators(frame, line)
         traded = self._reachable[-1].traded_since(self._reachable[-2])
         late_binding.check_traded(self._passes[0].scope, traded)
-        late_binding.note_inputs(self._passes[0].scope, self._reachable[-1])
+        feedback.note_inputs(self._passes[0].scope, self._reachable[-1])
         if rotation.cycles:
             moving = {move.place.strip("`") for move in self._moves.values() if move.variable}
             passes = op.length() if node.until is None else None
