@@ -132,7 +132,8 @@ def _touched(item: Item) -> set[Access]:
     return touched | {Access(ops.Message, 0, 1, True)} if holds(item, ops.Message) else touched
 
 
-def _points_forward(body: Body) -> bool:
+def points_forward(body: Body) -> bool:
+    """Whether every edge that the user has added follows program order."""
     return all(serial < item.serial for item in body.items for serial in item.after)
 
 
@@ -140,7 +141,7 @@ def predecessors(body: Body) -> dict[int, dict[int, None]]:
     """Work out the edges of one body, by serial: those that memory implies, as the user has edited them."""
     removals = any(item.without for item in body.items)
     preds = _edges(body, removals)
-    if removals and not _points_forward(body) and (closing := closing_cycles(_edges(body, False), preds)):
+    if removals and not points_forward(body) and (closing := closing_cycles(_edges(body, False), preds)):
         # An edge that a removed one stood for gives way where the user has ordered its nodes otherwise.
         items = (item._replace(without=item.without | closing[item.serial]) for item in body.items)
         return predecessors(body._replace(items=tuple(items)))
@@ -174,7 +175,7 @@ def visible_predecessors(body: Body) -> dict[int, set[int]]:
 
 def sorted_items(body: Body) -> tuple[Item, ...]:
     """Return the items in an order that respects every edge."""
-    if _points_forward(body):
+    if points_forward(body):
         return body.items
     by_serial = {item.serial: item for item in body.items}
     order = in_order(list(by_serial), predecessors(body))

@@ -11,7 +11,16 @@ from collections.abc import Callable, Sequence
 from numgraph._config import launch_threads
 from numgraph._graph import ops
 from numgraph._graph.arrays import ArrayRef
-from numgraph._graph.blueprint import Body, Item, arrays_in, escaping, origins_in, walk, walk_once
+from numgraph._graph.blueprint import (
+    Body,
+    Item,
+    arrays_in,
+    escaping,
+    origins_in,
+    points_forward,
+    walk,
+    walk_once,
+)
 from numgraph._graph.rotation import Rotation
 from numgraph._kernel.code import Options
 from numgraph._kernel.variant import variant_of
@@ -66,7 +75,7 @@ class Rewriter:
     def body(self, body: Body, place: Place) -> Body:
         worth = len(body.items) <= MOST_ITEMS and (place.passes >= MANY_PASSES or not self.crowded)
         # With an edge that points backwards, neighbours in the program may be far apart in time.
-        fuses = worth and all(serial < item.serial for item in body.items for serial in item.after)
+        fuses = worth and points_forward(body)
         if fuses and not self.tied:
             body = body._replace(items=tuple(statements.with_own_reads(body.items, self.escaping)))
         reads = (item.op for item in body.items if isinstance(item.op, ops.Read))
